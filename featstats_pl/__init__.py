@@ -1,0 +1,27 @@
+"""Exact feature statistics over a training set, on any number of ranks."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from featstats_pl.data.module import AudioDataModule
+    from featstats_pl.errors import FeatstatsError
+    from featstats_pl.results.result import Result
+    from featstats_pl.run.in_hand import compute_stats
+
+__version__ = "0.1.0"
+__all__ = ["AudioDataModule", "FeatstatsError", "Result", "compute_stats"]
+
+# Imported on first use, so that commands which need no Lightning start without it.
+_HOMES = {
+    "AudioDataModule": "data.module",
+    "FeatstatsError": "errors",
+    "Result": "results.result",
+    "compute_stats": "run.in_hand",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,91 @@
+"""The bytes of one file or archive member, with random access and bounded memory."""
+
+import io
+import mmap
+import os
+import stat
+from typing import Any
+
+from featstats_pl.errors import Unreadable
+
+READ_WHOLE_BYTES = 8 << 20
+
+
+class Blob:
+    """Small ones are read at once; large ones are mapped, and `release` gives their pages back."""
+
+    def __init__(self, data: bytes | bytearray | memoryview, mapping: mmap.mmap | None = None) -> None:
+        self.data = memoryview(data)
+        self._mapping = mapping
+
+    @classmethod
+    def from_path(cls, path: str) -> "Blob":
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                status = os.fstat(descriptor)
+                if stat.S_ISFIFO(status.st_mode):
+                    with open(descriptor, "rb", closefd=False) as pipe:
+                        return cls(pipe.read())
+                return cls.from_descriptor(descriptor, 0, status.st_size)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise Unreadable.from_os_error(error, path) from None
+
+    @classmethod
+    def from_descriptor(cls, descriptor: int, offset: int, size: int) -> "Blob":
+        if size > READ_WHOLE_BYTES:
+            margin = offset % mmap.ALLOCATIONGRANULARITY
+            try:
+                mapping = mmap.mmap(descriptor, margin + size, access=mmap.ACCESS_READ, offset=offset - margin)
+                return cls(memoryview(mapping)[margin:], mapping)
+            except (OSError, ValueError):
+                pass  # some network file systems cannot map
+        data = os.pread(descriptor, size, offset)
+        while len(data) < size:
+            more = os.pread(descriptor, size - len(data), offset + len(data))
+            if not more:
+                raise Unreadable("it shrank while it was being read")
+            data += more
+        return cls(data)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return bytes(self.data[offset : offset + size])
+
+    def part(self, start: int, stop: int | None = None) -> "Blob":
+        return Blob(self.data[start:stop], self._mapping)
+
+    def release(self) -> None:
+        """Drop the pages read so far from this process's memory. They come back if they are read again."""
+        if self._mapping is not None:
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+
+    def file(self) -> "BlobFile":
+        return BlobFile(self.data)
+
+
+class BlobFile(io.RawIOBase):
+    """For libraries that want a file. It has no name, so they go by the content and not by a suffix."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, len(self._data))[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        piece = self._data[self._position : self._position + len(buffer)]
+        buffer[: len(piece)] = piece
+        self._position += len(piece)
+        return len(piece)

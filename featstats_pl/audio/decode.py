@@ -1,0 +1,70 @@
+"""Choosing a decoder by a file's first bytes, and holding every decoder to the header's length."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from featstats_pl import limits
+from featstats_pl.arrays import Array
+from featstats_pl.audio.blob import Blob
+from featstats_pl.audio.ffmpeg import open_with_ffmpeg
+from featstats_pl.audio.flac import open_flac
+from featstats_pl.audio.mp3 import open_mp3
+from featstats_pl.audio.ogg import open_ogg
+from featstats_pl.audio.pcm import open_sphere, open_wav
+from featstats_pl.audio.sndfile import open_with_sndfile
+from featstats_pl.audio.stream import Audio
+from featstats_pl.errors import BadItem
+
+_DECODERS = {
+    b"fLaC": open_flac,
+    b"RIFF": open_wav,
+    b"RIFX": open_wav,
+    b"RF64": open_wav,
+    b"BW64": open_wav,
+    b"NIST": open_sphere,
+    b"OggS": open_ogg,
+}
+_SNDFILE_MAGIC = (b"FORM", b".snd", b"dns.", b"caff", b"riff")
+
+
+def _after_tags(blob: Blob) -> Blob:
+    while len(head := blob.read(0, 10)) == 10 and head.startswith(b"ID3"):
+        size = sum((byte & 0x7F) << shift for byte, shift in zip(head[6:], (21, 14, 7, 0), strict=True))
+        blob = blob.part(10 + size + (10 if head[5] & 0x10 else 0))
+    return blob
+
+
+def _open(blob: Blob) -> Audio:
+    magic = blob.read(0, 4)
+    if len(magic) < 4:
+        raise BadItem("the file is empty, or cut off before its header ends")
+    if magic in _DECODERS and blob.read(8, 4) != b"AVI ":
+        return _DECODERS[magic](blob)
+    if magic[0] == 0xFF and magic[1] & 0xE6 == 0xE2:
+        return open_mp3(blob)
+    return (open_with_sndfile(blob) if magic in _SNDFILE_MAGIC else None) or open_with_ffmpeg(blob)
+
+
+def open_audio(blob: Blob) -> Audio:
+    """Read the header. Raises `BadItem` here or while the blocks are read."""
+    audio = _open(_after_tags(blob))
+    if audio.sample_rate not in limits.SAMPLE_RATES:
+        raise BadItem(f"damaged: the header gives a sample rate of {audio.sample_rate} Hz")
+    longest = limits.DECODED_HOURS * 3600 * audio.sample_rate
+    too_long = f"it is over {limits.DECODED_HOURS} hours long, or its header is damaged"
+    if (audio.length or 0) > longest:
+        raise BadItem(too_long)
+
+    def checked_blocks() -> Iterator[Array]:
+        count = 0
+        for block in audio.blocks():
+            count += len(block)
+            if audio.length is not None and count > audio.length:
+                raise BadItem(f"damaged, or files were joined: it goes on past the header's {audio.length:,} samples")
+            if count > longest:
+                raise BadItem(too_long)
+            yield block
+        if audio.length is not None and count < audio.length:
+            raise BadItem(f"truncated or damaged: the header gives {audio.length:,} samples, and {count:,} decode")
+
+    return replace(audio, blocks=checked_blocks)

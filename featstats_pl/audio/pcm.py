@@ -1,0 +1,141 @@
+"""Uncompressed audio: WAV and NIST SPHERE. We read their headers ourselves, because libsndfile hides truncation."""
+
+import re
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+
+from featstats_pl.arrays import Array
+from featstats_pl.audio.blob import Blob
+from featstats_pl.audio.ffmpeg import open_with_ffmpeg
+from featstats_pl.audio.sndfile import open_with_sndfile, read_raw
+from featstats_pl.audio.stream import UNKNOWN_SIZES, Audio, block_rows
+from featstats_pl.errors import BadItem
+
+# (format tag, bytes in a sample): libsndfile's name
+_WAV_ENCODINGS = {
+    (1, 1): "PCM_U8",
+    (1, 2): "PCM_16",
+    (1, 3): "PCM_24",
+    (1, 4): "PCM_32",
+    (3, 4): "FLOAT",
+    (3, 8): "DOUBLE",
+    (6, 1): "ALAW",
+    (7, 1): "ULAW",
+}
+_SPHERE_ENCODINGS = {
+    ("pcm", 1): "PCM_S8",
+    ("pcm", 2): "PCM_16",
+    ("pcm", 3): "PCM_24",
+    ("pcm", 4): "PCM_32",
+    ("ulaw", 1): "ULAW",
+    ("mu-law", 1): "ULAW",
+    ("alaw", 1): "ALAW",
+}
+_NATIVE = {("PCM_16", "LITTLE"): "<i2", ("FLOAT", "LITTLE"): "<f4"}
+_EXTENSIBLE = 0xFFFE
+_SOX_UNKNOWN_SIZE = 0x7FFFF000  # rounded down to whole samples
+_CHUNK_NAME = re.compile(rb"[A-Za-z_][ -~]{3}")
+
+
+def _raw_audio(samples: Blob, rate: int, channels: int, width: int, encoding: str, endian: str) -> Audio:
+    stride, rows = channels * width, block_rows(channels)
+    length, dtype = len(samples) // stride, _NATIVE.get((encoding, endian))
+
+    def blocks_from(first: int) -> Iterator[Array]:
+        for start in range(first, length, rows):
+            block = samples.part(start * stride, min(start + rows, length) * stride)
+            if dtype:
+                yield np.frombuffer(block.data, dtype).reshape(-1, channels)
+            else:
+                yield read_raw(block, channels, encoding, endian)
+            samples.release()
+
+    return Audio(rate, length, lambda: blocks_from(0), blocks_from)
+
+
+def _only_metadata(blob: Blob, position: int, order: str) -> bool:
+    """Whether the rest of the file is chunks, tags or padding, and so holds no sound."""
+    while len(blob) - position >= 8:
+        if blob.data[position] == 0 and _CHUNK_NAME.fullmatch(blob.read(position + 1, 4)):
+            position += 1
+        name, size = struct.unpack_from(f"{order}4sI", blob.data, position)
+        if name.startswith((b"ID3", b"TAG", b"APET", b"LIST")):
+            return True
+        if name in (b"RIFF", b"data") or not _CHUNK_NAME.fullmatch(name) or position + 8 + size > len(blob):
+            return len(blob) - position <= 4096 and not any(blob.data[position:])
+        position += 8 + size
+    return True
+
+
+def _data_size(blob: Blob, start: int, declared: int, stride: int, order: str) -> int:
+    present = len(blob) - start
+    if declared in UNKNOWN_SIZES or declared >= 1 << 62 or 0 <= _SOX_UNKNOWN_SIZE - declared < stride:
+        return 0 if declared == 0 and any(blob.read(start, 4)) and _only_metadata(blob, start, order) else present
+    if declared > present:
+        raise BadItem(f"truncated: the WAV header gives {declared:,} bytes of sound, and {present:,} are there")
+    for size in range(declared, present + 1, 1 << 32):  # the field wraps at 4 GiB
+        if _only_metadata(blob, start + size, order):
+            return size
+    raise BadItem(
+        f"the WAV header gives {declared:,} bytes of sound, but {present - declared:,} more follow. "
+        "It was left unfinished, or files were joined; write it again with `ffmpeg -ignore_length 1`"
+    )
+
+
+def open_wav(blob: Blob) -> Audio:
+    order = ">" if blob.read(0, 4) == b"RIFX" else "<"
+    position, long_size, layout = 12, None, None
+    try:
+        while True:
+            name, size = struct.unpack_from(f"{order}4sI", blob.data, position)
+            position += 8
+            if name == b"data":
+                break
+            if name == b"ds64":
+                (long_size,) = struct.unpack_from("<Q", blob.data, position + 8)
+            elif name == b"fmt ":
+                layout = list(struct.unpack_from(f"{order}HHIIHH", blob.data, position))
+                if layout[0] == _EXTENSIBLE:
+                    (layout[0],) = struct.unpack_from(f"{order}H", blob.data, position + 24)
+            position += size
+            position += size % 2 and blob.read(position, 1) == b"\0"  # some writers leave the pad byte out
+    except struct.error:
+        raise BadItem("truncated or damaged: the WAV header ends before the sound begins") from None
+    if layout is None or not layout[1]:
+        raise BadItem("damaged: the WAV header gives no sample format")
+    tag, channels, rate, _, stride, bits = layout
+    size = _data_size(blob, position, size if long_size is None else long_size, max(stride, 1), order)
+    width = (bits + 7) // 8
+    if (tag, width) not in _WAV_ENCODINGS:
+        return open_with_sndfile(blob) or open_with_ffmpeg(blob)
+    if stride not in (width, channels * width):
+        raise BadItem(f"damaged: the WAV header gives {channels} channels of {bits} bits in {stride} bytes")
+    samples, endian = blob.part(position, position + size), "BIG" if order == ">" else "LITTLE"
+    return _raw_audio(samples, rate, channels, width, _WAV_ENCODINGS[tag, width], endian)
+
+
+def open_sphere(blob: Blob) -> Audio:
+    try:
+        header_size = int(blob.read(8, 8))
+        header = blob.read(16, min(header_size, 1 << 20) - 16).decode("latin-1")
+        fields = dict(re.findall(r"^(\w+) +-\w+ +(\S+)", header.partition("end_head")[0], re.MULTILINE))
+        rate, channels = int(float(fields["sample_rate"])), int(fields.get("channel_count", 1))
+        width, count = int(fields.get("sample_n_bytes", 1)), int(fields.get("sample_count", 0))
+        if not 16 < header_size <= len(blob) or channels < 1 or count < 0 or "end_head" not in header:
+            raise ValueError
+    except (ValueError, KeyError, OverflowError):
+        raise BadItem("truncated or damaged: the SPHERE header is incomplete") from None
+    encoding = _SPHERE_ENCODINGS.get((fields.get("sample_coding", "pcm"), width))
+    if encoding is None:  # such as shorten
+        return open_with_ffmpeg(blob, length=count or None)
+    endian = "BIG" if fields.get("sample_byte_format", "01").startswith(("10", "2", "3")) else "LITTLE"
+    audio = _raw_audio(blob.part(header_size), rate, channels, width, encoding, endian)
+    assert audio.length is not None
+    if count and not count <= audio.length <= count + 1024:
+        raise BadItem(
+            f"truncated or damaged: the SPHERE header gives {count:,} samples, and {audio.length:,} are there"
+        )
+    samples = blob.part(header_size, header_size + (count or audio.length) * channels * width)
+    return _raw_audio(samples, rate, channels, width, encoding, endian)

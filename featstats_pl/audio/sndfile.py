@@ -1,0 +1,51 @@
+"""Formats that libsndfile reads well."""
+
+import re
+from collections.abc import Iterator
+
+import soundfile
+
+from featstats_pl.arrays import Array
+from featstats_pl.audio.blob import Blob
+from featstats_pl.audio.stream import UNKNOWN_SIZES, Audio, block_rows
+from featstats_pl.errors import BadItem
+
+# libsndfile shortens a truncated file's length to fit, and only says so in its log.
+_SHORTENED = re.compile(r"^\s*(?:SSND|data|Data Size|riff)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_SOX_UNKNOWN_AIFF = range(0x7F000000 - 64, 0x7F000000 + 64)
+
+
+def open_with_sndfile(blob: Blob) -> Audio | None:
+    """None if libsndfile does not know the format."""
+    try:
+        with soundfile.SoundFile(blob.file()) as file:
+            rate, length, rows, log = file.samplerate, file.frames, block_rows(file.channels), file.extra_info
+    except soundfile.SoundFileError:
+        return None
+    for declared, present in (map(int, sizes) for sizes in _SHORTENED.findall(log)):
+        if declared > present and declared not in UNKNOWN_SIZES and declared not in _SOX_UNKNOWN_AIFF:
+            raise BadItem(f"truncated: the header gives {declared:,} bytes, and {present:,} are there")
+    if not 0 < length < 1 << 62:
+        return None
+
+    def blocks() -> Iterator[Array]:
+        try:
+            with soundfile.SoundFile(blob.file()) as file:
+                # Its read() seeks after every block, which makes the Opus decoder start again from a guess.
+                file.seekable = lambda: False
+                left = length
+                while left and len(block := file.read(min(rows, left), "float32", always_2d=True)):
+                    left -= len(block)
+                    yield block
+                    blob.release()
+        except soundfile.SoundFileError as error:
+            raise BadItem(f"damaged: {error}") from None
+
+    return Audio(rate, length, blocks)
+
+
+def read_raw(blob: Blob, channels: int, encoding: str, endian: str) -> Array:
+    """Headerless samples as float32 [samples, channels]."""
+    options = {"format": "RAW", "subtype": encoding, "endian": endian, "channels": channels, "samplerate": 8000}
+    samples: Array = soundfile.read(blob.file(), dtype="float32", always_2d=True, **options)[0]
+    return samples

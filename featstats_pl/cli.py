@@ -1,0 +1,71 @@
+"""The command line. This module imports nothing heavy, so that --help is instant."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from featstats_pl import __version__
+
+
+def _part(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"'{text}' is not K/N with K from 0 to N-1, as in 0/8")
+    return int(match[1]), int(match[2])
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="featstats", description="Exact feature statistics over a training set.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, *, folder: bool = False, config: bool = False) -> Any:
+        sub = commands.add_parser(
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
+        )
+        if folder:
+            sub.add_argument("folder", type=Path, metavar="DIR", help="an output folder")
+        if config:
+            sub.add_argument("--config", required=True, metavar="FILE", help="the YAML config")
+            sub.add_argument("overrides", nargs="*", metavar="key=value", help="replaces a key, as in output.dir=out")
+        return sub
+
+    for name, purpose in (
+        ("fit", "compute the statistics"),
+        ("dump", "write the features as ordered shards, with their statistics"),
+    ):
+        sub = command(name, purpose, config=True)
+        sub.add_argument("--part", type=_part, metavar="K/N", help="do part K (from 0) of N, for job arrays")
+        sub.add_argument("--recompute", action="store_true", help="read everything again, ignoring saved progress")
+        sub.add_argument("--dry-run", action="store_true", help="check the config and a few items; write nothing")
+        sub.add_argument("--print-config", action="store_true", help="print the resolved config and stop")
+    sub = command("merge", "combine corpora, or the parts found in each DIR")
+    sub.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="output folders")
+    sub.add_argument("--output", required=True, type=Path, metavar="DIR", help="where the result goes")
+    sub.add_argument("--formats", type=_names, metavar="a,b", help="by default, those of the first DIR")
+    sub = command("export", "write more formats from a finished result", folder=True)
+    sub.add_argument("--formats", required=True, type=_names, metavar="a,b", help="such as kaldi,wenet")
+    command("check", "say whether the statistics in DIR still fit this config and data", folder=True, config=True)
+    sub = command("report", "write report.html", folder=True)
+    sub.add_argument("--against", type=Path, metavar="DIR", help="overlay another result, or CAIMAN's three files")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs as the whole process: a failure ends it."""
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # argparse leaves over the overrides that follow an option
+        arguments.overrides += rest
+    from featstats_pl.commands import run_command
+
+    run_command(arguments)
+    return 0

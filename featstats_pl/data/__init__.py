@@ -1,0 +1,1 @@
+"""The data module: one way of reading, for training and for the pass."""

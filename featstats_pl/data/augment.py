@@ -1,0 +1,84 @@
+"""Waveform augmentation, for training only, in CAIMAN's order: trim, noise, speed, dither."""
+
+import os
+
+import numpy as np
+import torch
+
+from featstats_pl.arrays import Float32
+from featstats_pl.audio.blob import Blob
+from featstats_pl.audio.decode import open_audio
+from featstats_pl.audio.recording import Recording
+from featstats_pl.audio.waveform import Heard, waveform_blocks
+from featstats_pl.config.schema import Augment, Noise
+from featstats_pl.errors import BadItem, FeatstatsError
+from featstats_pl.frontends.options import WaveformOptions
+from featstats_pl.imports import torchaudio
+from featstats_pl.sources.paths import AUDIO_SUFFIXES, expand, walk
+from featstats_pl.streams import joined
+
+_TRIM_WINDOW = 2048  # samples, as in DALI's nonsilent_region
+_SPEED_STEPS = 100  # rates are rounded to hundredths, which keeps torchaudio's filter small
+
+
+def trim_silence(samples: Float32, threshold_db: float) -> Float32:
+    """Drop the ends where the power over a window is this far below the loudest window's."""
+    window = min(_TRIM_WINDOW, len(samples))
+    energy = np.concatenate([[0], np.cumsum(np.square(samples, dtype=np.float64))])
+    power = energy[window:] - energy[:-window]
+    loud = np.flatnonzero(power >= power.max() * 10 ** (threshold_db / 10))
+    return samples[loud[0] : loud[-1] + window]
+
+
+def _noise_files(noise: Noise) -> list[str]:
+    places = expand([noise.path])
+    files = [path for place in places for path in (walk(place, AUDIO_SUFFIXES) if os.path.isdir(place) else [place])]
+    if not files:
+        raise FeatstatsError(f"data.augment.noise.path: {noise.path} holds no audio.")
+    return files
+
+
+class Augmentation:
+    def __init__(self, augment: Augment, options: WaveformOptions) -> None:
+        self.augment, self.options = augment, options
+        self._noise_files = _noise_files(augment.noise) if augment.noise else []
+
+    def __call__(self, samples: Float32, generator: np.random.Generator) -> Float32:
+        trim, noise, speed = self.augment.trim_silence, self.augment.noise, self.augment.speed
+        if not len(samples):
+            return samples
+        if trim:
+            samples = trim_silence(samples, trim.threshold_db)
+        if noise and generator.random() < noise.p:
+            samples = self._with_noise(samples, generator.uniform(noise.min_snr_db, noise.max_snr_db), generator)
+        if speed and generator.random() < speed.p:
+            rate = max(1, round(_SPEED_STEPS * generator.uniform(speed.min_rate, speed.max_rate)))
+            samples = torchaudio().functional.resample(torch.from_numpy(samples), rate, _SPEED_STEPS).numpy()
+        if self.options.dither:
+            # Kaldi's dither is in the units of its scaled samples.
+            amplitude = np.float32(self.options.dither / getattr(self.options, "scale", 1))
+            samples = samples + amplitude * generator.standard_normal(len(samples), np.float32)
+        return samples
+
+    def _with_noise(self, samples: Float32, snr_db: float, generator: np.random.Generator) -> Float32:
+        path, rate = self._noise_files[generator.integers(len(self._noise_files))], self.options.sample_rate
+        try:
+            audio = open_audio(Blob.from_path(path))
+            needed = -(-len(samples) * audio.sample_rate // rate)
+            if audio.length is not None and audio.length > needed:
+                start = int(generator.integers(audio.length - needed + 1))
+                audio = Recording(audio).segment(start, start + needed, None)
+            blocks = waveform_blocks(audio, Heard(), sample_rate=rate, channel="mix", resampler="soxr")
+            noise = joined(blocks)
+        except BadItem as error:
+            raise FeatstatsError(f"The noise file {path}: {error}.") from None
+        noise = np.resize(
+            np.roll(noise, generator.integers(len(noise) + 1) * (len(noise) != len(samples))), len(samples)
+        )
+        if not noise.any() or not samples.any():  # no ratio can be set
+            return samples
+        mixed = torchaudio().functional.add_noise(
+            torch.from_numpy(samples), torch.from_numpy(noise), torch.tensor(snr_db)
+        )
+        noisy: Float32 = mixed.float().numpy()
+        return noisy

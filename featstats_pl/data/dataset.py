@@ -1,0 +1,88 @@
+"""The one data set class. Training and the pass differ in its tasks and its last stage."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from featstats_pl.data.reader import Reader, Task
+from featstats_pl.errors import FeatstatsError
+
+NumberedTasks = Iterable[tuple[int, Task]]
+LastStage = Callable[[Reader, NumberedTasks], Iterator[Any]]
+
+
+class SpeechDataset(IterableDataset[Any]):
+    def __init__(self, reader: Reader, tasks: NumberedTasks, last_stage: LastStage) -> None:
+        self.reader, self.tasks, self.last_stage = reader, tasks, last_stage
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self.last_stage(self.reader, self.tasks)
+        except FeatstatsError as error:
+            yield error  # raised in a worker, torch would wrap it in a traceback
+
+
+class SharedTasks:
+    """Each task goes to whichever worker asks first, so none idles while work is left."""
+
+    def __init__(self, tasks: Sequence[Task], start_method: str | None) -> None:
+        self._tasks, self._taken = tasks, multiprocessing.get_context(start_method).Value("q", 0)
+
+    def __iter__(self) -> Iterator[tuple[int, Task]]:
+        while True:
+            with self._taken.get_lock():
+                number = self._taken.value
+                self._taken.value += 1
+            if number >= len(self._tasks):
+                return
+            yield number, self._tasks[number]
+
+
+def _exit_without(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _start_worker(_: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the rank answers Ctrl-C, and ends its workers
+    # torch only looks for its parent between messages, and a shard can take minutes.
+    threading.Thread(target=_exit_without, args=(os.getppid(),), daemon=True).start()
+
+
+def _unchanged(message: Any) -> Any:
+    return message
+
+
+def run_in_workers(
+    dataset: SpeechDataset, workers: int, *, start_method: str | None, in_order: bool, pinned: bool
+) -> Iterator[Any]:
+    """What the last stage yields, from `workers` processes, or from this one if that is 0."""
+    messages: Iterable[Any] = dataset
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        if workers:
+            loader = DataLoader(
+                dataset,
+                batch_size=None,
+                collate_fn=_unchanged,
+                num_workers=workers,
+                worker_init_fn=_start_worker,
+                multiprocessing_context=start_method,
+                in_order=in_order,
+                pin_memory=pinned,
+                generator=torch.Generator(),  # or it would draw its seed from the user's random state
+            )
+            messages = iter(loader)
+    for message in messages:
+        if isinstance(message, FeatstatsError):
+            raise message
+        yield message

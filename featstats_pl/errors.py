@@ -1,0 +1,50 @@
+"""Expected failures. Each prints as one message: what, where and what to do."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class FeatstatsError(Exception):
+    """Bad data, a failed check, or another failure that a message explains."""
+
+    exit_status = 1
+
+
+class ConfigError(FeatstatsError):
+    """Bad usage or config."""
+
+    exit_status = 2
+
+
+class BadItem(FeatstatsError):
+    """A damaged utterance or shard, which `on_error: skip` may pass over. The reader adds its name."""
+
+
+class Unreadable(BadItem):
+    """An utterance or shard that could not be fetched, and may be there on the next run."""
+
+    def __init__(self, reason: str, missing_path: str | None = None) -> None:
+        super().__init__(reason)
+        self.missing_path = missing_path
+
+    @classmethod
+    def from_os_error(cls, error: OSError, path: str) -> "Unreadable":
+        return cls(f"cannot be read: {error.strerror or error}", path if isinstance(error, FileNotFoundError) else None)
+
+
+class NothingToCount(BadItem):
+    """An utterance without a frame. It is listed as skipped, and never stops a run."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the likely one, or else all of them."""
+    names = list(known)
+    likely = difflib.get_close_matches(word.lower(), names, n=1)
+    return f"Did you mean '{likely[0]}'?" if likely else f"Choose from: {', '.join(names)}."
+
+
+def first_few(names: Iterable[object], most: int = 5) -> str:
+    """'a, b, c and 7 more'."""
+    listed = [str(name) for name in names]
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest

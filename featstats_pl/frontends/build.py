@@ -1,0 +1,27 @@
+"""Options to a front end."""
+
+import logging
+
+from featstats_pl.errors import first_few
+from featstats_pl.frontends.base import FrontEnd
+from featstats_pl.frontends.encoders import load_encoder
+from featstats_pl.frontends.logmel import LogMel
+from featstats_pl.frontends.options import EncoderOptions, FrontEndOptions, ModuleOptions
+from featstats_pl.frontends.user_module import UserModule
+
+log = logging.getLogger(__name__)
+
+
+def build_frontend(options: FrontEndOptions) -> FrontEnd:
+    if isinstance(options, EncoderOptions):
+        return load_encoder(options)
+    if isinstance(options, ModuleOptions):
+        return UserModule(options)
+    frontend = LogMel(options)
+    if frontend.empty_filters:
+        log.warning(
+            "Mel filters %s are empty: no FFT bin falls inside them, so they will be constant. "
+            "Lower frontend.n_mels or raise frontend.n_fft.",
+            first_few(frontend.empty_filters, 10),
+        )
+    return frontend

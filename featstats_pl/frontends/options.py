@@ -1,0 +1,102 @@
+"""The `frontend` section in its three forms."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from featstats_pl import limits
+from featstats_pl.errors import suggest
+from featstats_pl.frontends.presets import PRESETS
+from featstats_pl.strict import Section
+
+
+class WaveformOptions(Section):
+    """How decoded audio becomes the one channel at one rate that a front end takes."""
+
+    sample_rate: int = Field(16000, ge=limits.SAMPLE_RATES.start, lt=limits.SAMPLE_RATES.stop)
+    channel: Literal["mix"] | NonNegativeInt = "mix"
+    resampler: Literal["soxr", "torchaudio"] = "soxr"
+    dither: NonNegativeFloat = 0.0
+
+
+class LogMelOptions(WaveformOptions):
+    """Sizes are in samples, frequencies in Hz. docs/frontends.md explains each option."""
+
+    preset: str
+    n_mels: int = Field(80, gt=0, le=4096)
+    n_fft: int = Field(gt=1, le=65536)
+    win_length: int = Field(gt=1)
+    hop_length: PositiveInt
+    pad_start: int = Field(0, ge=0, le=1 << 20)
+    edges: Literal["none", "center", "overlap", "mirror"] = "center"
+    drop_last_frame: bool = False
+    scale: PositiveFloat = 1.0
+    remove_dc: bool = False
+    preemphasis: float = Field(0.0, ge=0, le=1)
+    preemphasis_per_frame: bool = False
+    window: Literal["hann", "hanning", "hamming", "povey", "blackman", "rectangular"] = "hann"
+    window_sampling: Literal["periodic", "symmetric", "midpoint"] = "periodic"
+    spectrum: Literal["power", "magnitude"] = "power"
+    mel_scale: Literal["slaney", "htk", "kaldi"] = "slaney"
+    mel_norm: bool = True
+    f_min: NonNegativeFloat = 0.0
+    f_max: float = 0.0
+    log: Literal["ln", "whisper", "rnnt"] = "ln"
+    log_floor: float = Field(1e-10, ge=1e-37)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_preset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        name = given.get("preset")
+        if not isinstance(name, str) or name not in PRESETS:
+            raise ValueError(f"unknown preset '{name}'. {suggest(str(name), PRESETS)}")
+        return PRESETS[name].resolve(given)
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if not self.hop_length <= self.win_length <= self.n_fft:
+            raise ValueError(
+                f"needs hop_length <= win_length <= n_fft, all in samples, but they are {self.hop_length}, "
+                f"{self.win_length} and {self.n_fft}."
+            )
+        if not self.f_min < self.highest_frequency <= self.sample_rate / 2:
+            raise ValueError(
+                f"needs f_min < f_max <= half the sample rate, but they are {self.f_min:g}, "
+                f"{self.highest_frequency:g} and {self.sample_rate / 2:g} Hz."
+            )
+        return self
+
+    @property
+    def highest_frequency(self) -> float:
+        """As in Kaldi, an `f_max` of zero or less counts down from half the sample rate."""
+        return self.f_max if self.f_max > 0 else self.sample_rate / 2 + self.f_max
+
+
+class EncoderOptions(WaveformOptions):
+    model: str
+    layer: PositiveInt
+
+
+class ModuleOptions(WaveformOptions):
+    class_path: str
+    init_args: dict[str, Any] = Field(default_factory=dict)
+
+
+FrontEndOptions = LogMelOptions | EncoderOptions | ModuleOptions
+FORMS: dict[str, type[FrontEndOptions]] = {
+    "preset": LogMelOptions,
+    "model": EncoderOptions,
+    "class_path": ModuleOptions,
+}
+
+
+def form_of(given: dict[str, Any]) -> type[FrontEndOptions]:
+    """Which form a `frontend` section has."""
+    named = [key for key in FORMS if key in given]
+    if len(named) != 1:
+        known = {name: None for form in FORMS.values() for name in form.model_fields}
+        hints = [f" '{key}' is unknown. {suggest(str(key), known)}" for key in given if key not in known]
+        raise ValueError(f"needs exactly one of preset, model and class_path.{hints[0] if hints else ''}")
+    return FORMS[named[0]]

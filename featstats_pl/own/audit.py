@@ -1,0 +1,121 @@
+"""Catching a loader that is still random, or that gives the same data twice, by fingerprints of its utterances."""
+
+import random
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from featstats_pl.arrays import Array
+from featstats_pl.config.schema import DataConfig
+from featstats_pl.errors import ConfigError
+from featstats_pl.own.batches import fingerprint, utterances
+from featstats_pl.ranks import Ranks
+
+TRIAL_ITEMS = 64
+_SHARED_BETWEEN_RANKS, _REPEATED_BY_WORKERS = 0.05, 0.5  # shares of the distinct utterances
+_ENDLESS_REPEATS, _ENDLESS_AFTER = 20, 2048
+
+_ALLOW_REPEATS = "If the corpus really holds that many copies, set data.allow_repeats: true."
+STILL_RANDOM = (
+    "Your loader gives other values each time it is read, so augmentation or dither is still on. Switch it off for the "
+    "pass with data.stats_args, as in {noise: 0.0}. If you want statistics of the random values, set data.allow_random: true."
+)
+
+
+@contextmanager
+def random_state(seed: int) -> Iterator[None]:
+    """Seed the global generators, and put them back afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+class Trial(NamedTuple):
+    prints: list[int]
+    lengths: list[int]
+
+    @classmethod
+    def of(cls, loader: Iterable[Any], data: DataConfig, seed: int) -> "Trial":
+        assert data.batch is not None
+        with random_state(seed):
+            found = [(fingerprint(one), len(one)) for one in islice(utterances(loader, data.batch), TRIAL_ITEMS)]
+        return cls([one[0] for one in found], [one[1] for one in found])
+
+
+def refuse_if_random(first: Trial, second: Trial, *, same_items: bool) -> None:
+    """Two trials under different seeds. With shuffling they may hold different items, which proves nothing."""
+    same_items = same_items or (first.lengths == second.lengths and len(set(first.lengths)) >= 4)
+    if same_items and sorted(first.prints) != sorted(second.prints):
+        raise ConfigError(STILL_RANDOM)
+
+
+def _same_data_on_ranks() -> ConfigError:
+    return ConfigError(
+        "Several ranks read the same data from your loader, so it would count more than once. Split it by rank (in "
+        f"webdataset: nodesplitter=webdataset.split_by_node), or run with trainer.devices=1. {_ALLOW_REPEATS}"
+    )
+
+
+def _refuse_shared(of_ranks: list[Array]) -> None:
+    distinct, ranks_each = np.unique(np.concatenate(of_ranks), return_counts=True)
+    if (ranks_each > 1).sum() > max(_SHARED_BETWEEN_RANKS * len(distinct), 1 if len(distinct) > 1 else 0):
+        raise _same_data_on_ranks()
+
+
+class Audit:
+    """For an iterable loader, whose items we cannot choose. Keeps 8 bytes for each utterance."""
+
+    def __init__(self, data: DataConfig, ranks: Ranks, workers: int) -> None:
+        self.data, self.ranks, self.workers = data, ranks, workers
+        self._prints, self._trial_prints, self._next_look = array("q"), list[int](), _ENDLESS_AFTER
+
+    def before(self, loader: Iterable[Any]) -> None:
+        """What shows in the first items is refused now, and not after the whole pass."""
+        first, second = (Trial.of(loader, self.data, seed) for seed in (1, 2))
+        if not self.data.allow_random:
+            refuse_if_random(first, second, same_items=self.ranks.size == 1 and len(first.prints) < TRIAL_ITEMS)
+            self._trial_prints = first.prints + second.prints
+        if not self.data.allow_repeats:
+            _refuse_shared(self.ranks.all_gather(np.unique(np.array(first.prints, np.int64))))
+
+    def watch(self, found: Iterator[Array]) -> Iterator[Array]:
+        for values in found:
+            self._prints.append(fingerprint(values))
+            if len(self._prints) == self._next_look:
+                self._next_look *= 2
+                self._refuse_repeats()
+            yield values
+
+    def _refuse_repeats(self) -> None:
+        counts = np.unique(np.array(self._prints), return_counts=True)[1]
+        if self.data.allow_repeats or not len(counts):
+            return
+        if self.workers > 1 and np.mean(counts > 1) > _REPEATED_BY_WORKERS:
+            raise ConfigError(
+                f"Your loader's {self.workers} workers read the same data, so it would count more than once. Split it "
+                f"with torch.utils.data.get_worker_info(), or set its workers to 0 with data.stats_args. {_ALLOW_REPEATS}"
+            )
+        if len(self._prints) >= _ENDLESS_AFTER and np.median(counts) > _ENDLESS_REPEATS:
+            raise ConfigError(
+                f"Your loader keeps repeating its data. Make it end after one epoch, with data.stats_args. {_ALLOW_REPEATS}"
+            )
+
+    def after(self) -> None:
+        self._refuse_repeats()
+        of_ranks = self.ranks.all_gather(np.unique(np.array(self._prints, np.int64)))
+        if not self.data.allow_repeats:
+            _refuse_shared(of_ranks)
+        if not np.isin(self._trial_prints, np.concatenate(of_ranks)).all():
+            raise ConfigError(f"{STILL_RANDOM} (A loader that drops other items each time looks the same.)")

@@ -1,0 +1,137 @@
+"""A fresh loader over the user's data set and collate function, without what repeats or drops items."""
+
+import copy
+import logging
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from featstats_pl.arrays import Int64
+from featstats_pl.errors import ConfigError
+from featstats_pl.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+_STILL_EPOCHS, _MOST_EPOCHS = 12, 200
+
+
+def is_map_style(loader: Any) -> bool:
+    """Lhotse's loaders are not: their samplers yield cuts, and their data sets have no length."""
+    dataset = getattr(loader, "dataset", None)
+    return isinstance(loader, DataLoader) and not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
+
+
+def _like(loader: DataLoader[Any], dataset: Any, *, workers: int | None = None, **batching: Any) -> DataLoader[Any]:
+    workers = loader.num_workers if workers is None else workers
+    return DataLoader(
+        dataset,
+        collate_fn=loader.collate_fn,
+        num_workers=workers,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context if workers else None,
+        **batching,
+    )
+
+
+def _drawn_by(sampler: Any, size: int, ranks: Ranks) -> Int64:
+    """An unknown sampler may drop at random, or leave items out on purpose. Keep all that any epoch or rank draws."""
+    sampler, seen, still = copy.copy(sampler), np.zeros(size, bool), 0
+    if hasattr(sampler, "drop_last"):
+        sampler.drop_last = False
+    for epoch in range(_MOST_EPOCHS):
+        for holder in (sampler, getattr(sampler, "sampler", None)):
+            if hasattr(holder, "set_epoch"):
+                holder.set_epoch(epoch)  # type: ignore[union-attr]
+        before = int(seen.sum())
+        try:
+            for drawn in islice(sampler, 4 * size):
+                seen[drawn if isinstance(drawn, int) else np.asarray(drawn)] = True
+        except (IndexError, ValueError):
+            raise ConfigError(
+                f"{type(sampler).__name__} yields something other than indices into the data set."
+            ) from None
+        seen = np.unpackbits(np.bitwise_or.reduce(ranks.all_gather(np.packbits(seen))), count=size).astype(bool)
+        still = still + 1 if seen.sum() == before else 0
+        if seen.all() or still == _STILL_EPOCHS:
+            break
+    return np.flatnonzero(seen)
+
+
+def training_indices(loader: DataLoader[Any], ranks: Ranks) -> Int64:
+    """Every index that training can draw, once."""
+    size, batches = len(loader.dataset), loader.batch_sampler  # type: ignore[arg-type]
+    sampler: Any = loader.sampler if batches is None else batches
+    sampler = sampler.sampler if type(sampler) is BatchSampler else sampler
+    if type(sampler) in (SequentialSampler, RandomSampler):
+        indices = np.arange(len(sampler.data_source))
+    elif type(sampler) is DistributedSampler:
+        indices = np.arange(size)
+    elif type(sampler) is WeightedRandomSampler:
+        indices = np.flatnonzero(sampler.weights.numpy())
+    elif type(sampler) is SubsetRandomSampler:
+        indices = np.unique(np.concatenate(ranks.all_gather(np.asarray(sampler.indices, np.int64))))
+    else:
+        indices = _drawn_by(sampler, size, ranks)
+    if len(indices) < size:
+        log.info("Your sampler draws from %d of the data set's %d items, and so does the pass.", len(indices), size)
+    return indices
+
+
+def over_indices(loader: DataLoader[Any], indices: Int64, *, workers: int | None = None) -> DataLoader[Any]:
+    if loader.batch_sampler is not None:
+        # A custom batch sampler may bound a batch's size in seconds, which we could exceed.
+        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
+        return _like(loader, loader.dataset, workers=workers, sampler=indices.tolist(), batch_size=size)
+    with torch.random.fork_rng(devices=[]):
+        takes_lists = isinstance(next(iter(loader.sampler), 0), list | tuple)  # the data set makes the batches
+    sampler = indices[:, None].tolist() if takes_lists else indices.tolist()
+    return _like(loader, loader.dataset, workers=workers, sampler=sampler, batch_size=None)
+
+
+def _stage_once(stage: Any) -> Any:
+    import webdataset
+
+    if isinstance(stage, webdataset.ResampledShards) or getattr(stage, "mode", None) == "resampled":
+        raise ConfigError(
+            "Your webdataset pipeline has resampled=True, so it never ends and repeats shards. "
+            "Switch that off for the pass with data.stats_args, and split with nodesplitter=webdataset.split_by_node."
+        )
+    if stage is webdataset.shardlists.single_node_only:
+        return webdataset.split_by_node
+    if isinstance(stage, webdataset.filters.FilterFunction) and stage.f is webdataset.filters._batched:
+        stage = copy.copy(stage)
+        stage.args, stage.kw = stage.args[:2], {**stage.kw, "partial": True}
+    return one_epoch(stage)
+
+
+def one_epoch(loader: Any) -> Any:
+    """A copy of an iterable loader or webdataset pipeline that ends, and keeps its last batch."""
+    if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset):
+        return _like(loader, one_epoch(loader.dataset), batch_size=loader.batch_size)
+    if any(cls.__module__ == "webdataset.pipeline" for cls in type(loader).__mro__):
+        import webdataset
+
+        loader = copy.copy(loader)
+        loader.repetitions, loader.nsamples = 1, -1  # with_epoch and repeat
+        # check_empty raises in a worker that has no shard.
+        loader.pipeline = [
+            _stage_once(stage) for stage in loader.pipeline if stage is not webdataset.compat.check_empty
+        ]
+    return loader
+
+
+def workers_of(loader: Any) -> int:
+    stages = [loader, *getattr(loader, "pipeline", ())]
+    return max((stage.num_workers for stage in stages if isinstance(stage, DataLoader)), default=0)

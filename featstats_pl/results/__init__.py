@@ -1,0 +1,1 @@
+"""A result, and the output folder that holds it."""

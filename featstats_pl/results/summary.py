@@ -1,0 +1,79 @@
+"""A result in a few lines, for the end of a run."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from featstats_pl.errors import first_few
+from featstats_pl.formats.tokens import usage
+from featstats_pl.results.findings import findings
+from featstats_pl.results.result import Result
+from featstats_pl.stats import marks
+
+_SKIP_WORDS = {"empty": "without a frame", "damaged": "damaged", "unreadable": "unreadable"}
+_WARNINGS = {
+    marks.OTHER_LENGTH: "differ in length from the manifest by over 160 samples",
+    marks.UNGROUPED: "lack the field of stats.group_by, and count only in the global statistics",
+    marks.UNTRANSCRIBED: "have no transcript, so data.max_transcript_len kept them",
+}
+
+
+def duration_in_words(seconds: float) -> str:
+    return f"{seconds / 3600:,.2f} hours" + (f" ({seconds:,.0f} s)" if seconds < 360 else "")
+
+
+def skip_counts(result: Result) -> dict[str, int]:
+    kinds = (f"{'shards ' if skip.whole_shard else ''}{_SKIP_WORDS[skip.kind]}" for skip in result.tally.skips)
+    return dict(sorted(Counter(kinds).items()))
+
+
+def _sample_in_words(sample: dict[str, object]) -> str:
+    if sample["method"] == "max_utterances":
+        return f"{sample['drawn']:,} of {sample['of']:,} utterances, at random"
+    return (
+        f"{sample['drawn']:,} of {sample['of']:,} clips, recordings or archives; with {sample['confidence']:.0%} "
+        f"confidence every mean is within {sample['tolerance']} deviations, and every deviation within {sample['tolerance']:.1%}"
+    )
+
+
+def facts(result: Result) -> dict[str, str]:
+    tally, rows = result.tally, {}
+    width = f" of {len(tally.moments.mean)} values" if tally.moments else ""
+    hours = f"{duration_in_words(tally.seconds)}, " if tally.seconds else ""
+    rows["Counted"] = f"{hours}{tally.utterances:,} utterances, {tally.frames:,} frames{width}"
+    if result.sample:
+        rows["A sample"] = _sample_in_words(result.sample)
+    skipped = ", ".join(f"{count:,} {kind}" for kind, count in skip_counts(result).items())
+    rows["Skipped"] = f"{skipped}; see skipped.jsonl" if skipped else "0"
+    rows["Filtered"] = (
+        ", ".join(f"{count:,} ({name})" for name, count in tally.marks.under(marks.FILTERED).items()) or "0"
+    )
+    if tally.marks.count(marks.RESAMPLED) or tally.marks.count(marks.MIXED):
+        rows["Converted"] = (
+            f"{tally.marks.count(marks.RESAMPLED):,} resampled, {tally.marks.count(marks.MIXED):,} mixed down"
+        )
+    if tally.groups:
+        rows["Groups"] = f"{len(tally.groups):,} by {result.settings.get('group_by')}"
+    if tokens := result.settings.get("tokens"):
+        used, size, perplexity = usage(tally.tokens, tokens)
+        rows["Tokens"] = (
+            f"{tally.tokens.total():,}; codebook usage {used:,} of {size:,} ({used / size:.1%}), perplexity {perplexity:,.1f}"
+        )
+    return rows
+
+
+def warning_lines(result: Result) -> Iterator[str]:
+    found = result.tally.marks
+    for label, words in _WARNINGS.items():
+        if count := found.count(label):
+            yield f"{count:,} utterances {words}, such as {', '.join(found.examples[label])}."
+
+
+def summary_lines(result: Result, folder: Path, written: list[str], more: dict[str, str]) -> list[str]:
+    names = sorted((os.path.normpath(name) for name in written), key=lambda name: name.endswith((".npy", ".len")))
+    rows = {**facts(result), **more, "Wrote": f"{folder}/: {first_few(names, 20)}"}
+    lines = [f"{label + ':':<14}{value}" for label, value in rows.items()]
+    if not result.part:
+        lines += [f"{'Finding:':<14}{finding.in_one_line()}" for finding in findings(result)]
+    return lines

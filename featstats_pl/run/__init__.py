@@ -1,0 +1,1 @@
+"""Running the pass: launching, dealing out, summing, reducing and saving progress."""

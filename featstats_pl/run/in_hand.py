@@ -1,0 +1,58 @@
+"""The pass as a function, for a script or a notebook."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from featstats_pl.config.combinations import check_own_loader
+from featstats_pl.config.load import validated
+from featstats_pl.config.schema import Config
+from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.own.audit import random_state
+from featstats_pl.ranks import Ranks
+from featstats_pl.results.result import Result
+from featstats_pl.results.verdict import check_not_empty
+from featstats_pl.run.engine import Engine
+from featstats_pl.run.job import Job
+from featstats_pl.run.own_pass import run_loader
+from featstats_pl.run.progress import Progress
+from featstats_pl.run.provenance import result_of
+from featstats_pl.run.session import Session
+from featstats_pl.run.summing import Sums
+
+
+def compute_stats(
+    loader: Iterable[Any],
+    *,
+    layout: str,
+    values: int | str = 0,
+    lengths: int | str | None = 1,
+    frontend: str | Mapping[str, Any] | None = None,
+    sample_rate: int | None = None,
+    allow_random: bool = False,
+    allow_repeats: bool = False,
+    device: str | torch.device = "cpu",
+) -> Result:
+    """The mean and variance of everything a loader gives, each utterance once. The loader itself is not changed.
+
+    `values` and `lengths` are keys or positions in a batch. `layout` is "BT" for waveforms, which need `frontend`: a
+    preset's name, or a mapping like the config's section. It is "BTD" or "BDT" for finished features.
+    Where torch.distributed is initialised, every rank must call this, and every rank gets the result.
+    """
+    batch = {"values": values, "lengths": lengths, "layout": layout, "sample_rate": sample_rate}
+    data = {"batch": batch, "allow_random": allow_random, "allow_repeats": allow_repeats}
+    config = validated(
+        Config, {"data": data, "frontend": dict(frontend) if isinstance(frontend, Mapping) else frontend}
+    )
+    check_own_loader(config)
+    pipeline, ranks = Pipeline(config), Ranks.of_this_job()
+    session = Session(ranks, torch.device(device), progress=Progress(shown=ranks.is_first))
+    try:
+        with random_state(config.data.seed):
+            outcome = run_loader(loader, Engine(pipeline, session, Sums(tokens=None, profiled=True)))
+    finally:
+        session.progress.end()
+    result = ranks.broadcast(result_of(outcome, pipeline, Job(config)))
+    check_not_empty(result)
+    return result

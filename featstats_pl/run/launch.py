@@ -1,0 +1,92 @@
+"""`fit` and `dump` from the command line: check what can be checked, start the ranks, run the pass."""
+
+import signal
+import subprocess
+import time
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from featstats_pl.cores import allowed_cores
+from featstats_pl.errors import FeatstatsError
+from featstats_pl.imports import user_object
+from featstats_pl.ranks import Ranks
+from featstats_pl.results.staging import claimed
+from featstats_pl.run.dump import refuse_strays
+from featstats_pl.run.job import Job
+from featstats_pl.run.layout import resolve_layout
+from featstats_pl.run.peers import Peers
+from featstats_pl.run.progress import Progress
+from featstats_pl.run.session import Session
+from featstats_pl.run.stats_pass import run_stats_pass
+from featstats_pl.run.trainer import LightningRun, PassDataModule
+from featstats_pl.watchdog import Failure, Watchdog
+
+_NEWS_SECONDS = 1.5
+
+
+def _ended_early(children: list[subprocess.Popen[bytes]], first_rank: int) -> Failure | None:
+    for rank, child in enumerate(children, first_rank + 1):
+        if status := child.poll():
+            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+            return Failure(1, f"Rank {rank} {how}. Run the same command to continue.")
+    return None
+
+
+def _explained(error: RuntimeError) -> Exception:
+    """torch reports a dead worker or peer as a plain RuntimeError."""
+    said = str(error)
+    if said.startswith("DataLoader worker"):
+        time.sleep(0.3)  # a signal to the whole process group reaches the workers too, and is the better message
+        return FeatstatsError(
+            f"{said.splitlines()[0].strip().rstrip('.')}. If memory ran out, lower data.num_workers. "
+            "Run the same command to continue."
+        )
+    if isinstance(error, torch.distributed.DistError) or "gloo" in said:
+        time.sleep(_NEWS_SECONDS)  # time for the watchdog to learn why
+        return FeatstatsError(
+            "Another rank no longer answers: its process or node is lost. Run the same command to continue."
+        )
+    return error
+
+
+def launch(job: Job, watchdog: Watchdog) -> None:
+    config = job.config
+    layout = resolve_layout(config.trainer, 0 if config.trainer.accelerator == "cpu" else torch.cuda.device_count())
+    data, progress = PassDataModule(config), Progress(shown=layout.rank == 0)
+    watchdog.before_message = progress.end
+    torch.set_num_threads(allowed_cores(layout.local_size))
+    with ExitStack() as stack:
+        if config.data.class_path:
+            user_object(config.data.class_path, "data.class_path")
+        _ = data.pipeline.sources, data.pipeline.frontend
+        if layout.rank == 0:
+            if job.dumping:
+                refuse_strays(Path(config.output.dir), config.dump.prefix, job.dump_shards)
+            stack.enter_context(claimed(job.folder))
+        run = LightningRun(layout, data)
+        children = run.start_ranks()
+        watchdog.children, watchdog.checks = children, [lambda: _ended_early(children, layout.rank)]
+        try:
+            run.meet()
+            ranks = Ranks.of_this_job()
+            peers = Peers(layout, ranks.broadcast(uuid.uuid4().hex), progress, watchdog) if ranks.size > 1 else None
+            ranks.barrier()
+            if peers:
+                peers.start()
+            session = Session(
+                ranks, run.device, layout.local_size, layout.local_rank == 0, run.loop, progress, run.trainer
+            )
+            run_stats_pass(data.pipeline, session, job)
+            ranks.barrier()
+            watchdog.checks = []
+            if peers:
+                peers.stop()
+                ranks.barrier()
+                torch.distributed.destroy_process_group()
+        except RuntimeError as error:
+            raise _explained(error) from None
+        for child in children:
+            child.wait()

@@ -1,0 +1,48 @@
+"""The pass over the user's own loader."""
+
+import logging
+from typing import Any
+
+from featstats_pl.data.reader import Task
+from featstats_pl.own.module import training_loader
+from featstats_pl.own.shard import LoaderShard, loader_shard
+from featstats_pl.run.engine import Engine
+from featstats_pl.run.outcome import Outcome
+from featstats_pl.run.reduce import reduce_tally
+
+log = logging.getLogger(__name__)
+
+
+def own_loader(engine: Engine) -> Any:
+    session = engine.session
+    return training_loader(
+        engine.pipeline.config.data, session.ranks, first_on_node=session.first_on_node, trainer=session.trainer
+    )
+
+
+def shard_of(loader: Any, engine: Engine, most: int | None = None) -> LoaderShard:
+    config, frontend = engine.pipeline.config, engine.pipeline.frontend
+    assert config.data.batch is not None
+    rate = frontend and (config.data.batch.sample_rate or frontend.options.sample_rate)
+    if rate and not config.data.batch.sample_rate:
+        log.info("data.batch.sample_rate is not given, so the front end's %d Hz is assumed for your waveforms.", rate)
+    return loader_shard(loader, config, engine.session.ranks, rate, most)
+
+
+def run_loader(loader: Any, engine: Engine) -> Outcome:
+    session, outcome, shard = engine.session, Outcome(), shard_of(loader, engine)
+    session.progress.begin("Reading", None if shard.indices is None else session.ranks.size)
+    engine.workers = 0  # the loader has its own
+    engine.run_own([Task(shard)], lambda _, tally: outcome.tally.merge(tally), workers=0)
+    if shard.audit:
+        shard.audit.after()
+    elif shard.indices is not None and outcome.tally.items != len(shard.indices):
+        log.warning("Your collate function gave %d utterances for %d items.", outcome.tally.items, len(shard.indices))
+    outcome.tally = reduce_tally(outcome.tally, session.ranks)
+    session.progress.end()
+    return outcome
+
+
+def run_own_module(engine: Engine) -> Outcome:
+    log.info("Your own data module cannot resume: an interrupted pass starts again.")
+    return run_loader(own_loader(engine), engine)

@@ -1,0 +1,1 @@
+"""Manifests, folders and archives to shards of utterances. Listing decodes nothing."""

@@ -1,0 +1,75 @@
+"""A manifest line, as every manifest reader yields it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from featstats_pl.config.schema import SourceConfig
+from featstats_pl.errors import FeatstatsError
+from featstats_pl.sources.shard import Wanted
+
+
+@dataclass(slots=True)
+class Entry:
+    """A pointer to one utterance. Times are in seconds."""
+
+    id: str
+    path: str  # absolute, or a URL, or a command that ends in |
+    store: str = "audio"  # a row of `stores.STORES`
+    key: Any = None  # finds the utterance inside the file; the store says how
+    start: float | None = None  # set for a segment, with `end` or `length` unless it runs to the end
+    end: float | None = None
+    length: float | None = None
+    channels: list[int] | None = None
+    text: str | int | None = None  # the listing keeps only the length, unless the text is wanted
+    group: str | None = None
+    duration: float | None = None
+    samples: int | None = None
+    size: int | None = None  # bytes
+    # These two may change while the utterance stays the same:
+    line: int = 0
+    modified: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a manifest reader needs beside its path."""
+
+    source: SourceConfig
+    wanted: Wanted
+
+
+class BadLine(FeatstatsError):
+    """A manifest line that cannot be understood. `on_error: skip` does not pass over these."""
+
+    def __init__(self, path: str, line: int, problem: str) -> None:
+        super().__init__(f"{path}:{line}: {problem}.")
+
+
+def number(value: Any, name: str, path: str, line: int, *, lowest: float = 0.0) -> float:
+    """A finite number, which may be written as text."""
+    try:
+        if not isinstance(value, bool) and lowest <= (parsed := float(value)) < 1e15:
+            return parsed
+    except (TypeError, ValueError, OverflowError):
+        pass
+    found = "is missing" if value is None else f"is {value!r:.60}"
+    raise BadLine(path, line, f"{name} must be a number, {lowest:g} or more, with a point for decimals, but {found}")
+
+
+def integer(value: Any, name: str, path: str, line: int) -> int:
+    parsed = number(value, name, path, line)
+    if parsed % 1:
+        raise BadLine(path, line, f"{name} must be a whole number, but is {value!r:.60}")
+    return int(parsed)
+
+
+def string(value: Any, name: str, path: str, line: int) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise BadLine(path, line, f"{name} must be text, but {'is missing' if value is None else f'is {value!r:.60}'}")
+    return value
+
+
+def to_samples(seconds: float, rate: float) -> int:
+    """Rounded half up, as Kaldi and Lhotse do."""
+    return math.floor(round(seconds * rate, 8) + 0.5)

@@ -1,0 +1,134 @@
+"""Finding files: the patterns in a config, folders, and relative paths inside a manifest."""
+
+import filecmp
+import glob
+import math
+import os
+import re
+from collections.abc import Iterator
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from featstats_pl import limits
+from featstats_pl.config.schema import SourceConfig
+from featstats_pl.errors import ConfigError, FeatstatsError, first_few
+from featstats_pl.redact import redact
+from featstats_pl.sources import remote
+from featstats_pl.sources.entry import BadLine
+from featstats_pl.sources.fetch import is_command
+
+AUDIO_SUFFIXES = tuple(
+    f".{suffix}"
+    for suffix in "wav wave flac mp3 ogg oga opus m4a m4b mp4 aac webm mka wma amr sph nist wv1 wv2 aif aiff aifc au "  # noqa: SIM905
+    "caf w64 rf64 wv ape".split()
+)
+_CHECKED_FOR_CONFLICT = 1000
+
+
+def has_suffix(place: str, suffixes: tuple[str, ...]) -> bool:
+    return redact(place).lower().endswith(suffixes)
+
+
+def is_companion(path: str) -> bool:
+    """macOS writes these beside real files, under the same suffix."""
+    return path.rpartition("/")[2].startswith("._") or "__MACOSX/" in path
+
+
+def _expand_braces(pattern: str) -> list[str]:
+    ranges = re.findall(r"\{(-?\d{1,30})\.\.(-?\d{1,30})", pattern)
+    count = math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges)
+    count *= math.prod(group.count(",") + 1 for group in pattern.split("{")) * 58 ** len(
+        re.findall(r"\{\D\.\.", pattern)
+    )
+    if (
+        count > limits.BRACE_EXPANSION
+        or pattern.count("{") > limits.YAML_DEPTH
+        or re.search(r"\d{31}\.\.|\.\.-?\d{31}", pattern)
+    ):
+        raise ConfigError(f"{redact(pattern):.200} expands to over {limits.BRACE_EXPANSION:,} paths.")
+    try:
+        return list(braceexpand(pattern, escape=False))
+    except UnbalancedBracesError:
+        raise ConfigError(f"{redact(pattern)} has a brace without its partner.") from None
+
+
+def expand(patterns: list[str]) -> list[str]:
+    """Brace ranges and globs to places, in order. Every local one exists."""
+    places, missing = [], []
+    for pattern in map(os.path.expanduser, patterns):
+        for place in _expand_braces(pattern) if "{" in pattern and not os.path.exists(pattern) else [pattern]:
+            if is_command(place):
+                found = [place]
+            elif remote.is_url(place):
+                found = remote.glob(place) if "*" in place.partition("?")[0] else [place]
+            else:
+                found = [place] if os.path.exists(place) else sorted(glob.glob(place, recursive=True))
+                found = [path for path in found if path == place or not is_companion(path)]
+            places += found
+            missing += [] if found else [redact(place)]
+    if missing:
+        raise FeatstatsError(f"Input not found: {first_few(missing)}. Paths are relative to {os.getcwd()}.")
+    return places
+
+
+def walk(folder: str, suffixes: tuple[str, ...], visited: set[tuple[int, int]] | None = None) -> Iterator[str]:
+    """Files below `folder` in sorted order, through links, without hidden ones."""
+    visited = set() if visited is None else visited
+    try:
+        status = os.stat(folder)
+        if (status.st_dev, status.st_ino) in visited:
+            return
+        visited.add((status.st_dev, status.st_ino))
+        with os.scandir(folder) as scan:
+            children = sorted((child.name, child.is_dir()) for child in scan)
+    except OSError as error:
+        raise FeatstatsError(f"{folder}: cannot be listed: {error.strerror}.") from None
+    prefix = os.path.join(folder, "")
+    for name, is_folder in children:
+        if name.startswith(".") or name == "__MACOSX":
+            continue
+        if is_folder:
+            yield from walk(prefix + name, suffixes, visited)
+        elif name.lower().endswith(suffixes):
+            yield prefix + name
+
+
+def refuse_pipe(source: SourceConfig, where: str) -> None:
+    if not source.allow_pipes:
+        raise ConfigError(f"{where} is a shell command. If you trust it, set allow_pipes: true on this source.")
+
+
+class Resolver:
+    """Makes the paths in one manifest absolute."""
+
+    def __init__(self, manifest: str, source: SourceConfig) -> None:
+        self.manifest, self.source = manifest, source
+        here, beside = os.getcwd(), os.path.dirname(os.path.abspath(manifest))
+        self.root = source.root
+        if self.root:
+            bases = [self.root if remote.is_url(self.root) else os.path.abspath(self.root)]
+        else:
+            bases = [here] if os.path.samefile(here, beside) else [here, beside]
+        self._bases = [os.path.join(base, "") for base in bases]
+        self._base = self._bases[0]
+        self._checks_left = _CHECKED_FOR_CONFLICT if len(bases) > 1 else 0
+
+    def __call__(self, path: str, line: int) -> str:
+        if is_command(path):
+            refuse_pipe(self.source, f"{self.manifest}:{line}")
+            return path
+        if path.startswith("/") or remote.is_url(path):
+            return path
+        if self._checks_left:
+            self._look_for(path, line)
+        return os.path.normpath(self._base + path) if path.startswith("./") else self._base + path
+
+    def _look_for(self, path: str, line: int) -> None:
+        holders = [base for base in self._bases if os.path.exists(base + path)]
+        if len(holders) == 2:
+            first, second = (base + path for base in holders)
+            if not os.path.samefile(first, second) and not filecmp.cmp(first, second, shallow=False):
+                raise BadLine(self.manifest, line, f"{path} could be {first} or {second}. Set the source's root")
+        elif holders:
+            self._base = holders[0]
+        self._checks_left -= bool(holders)

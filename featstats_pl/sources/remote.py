@@ -1,0 +1,187 @@
+"""s3://, gs:// and http(s):// through fsspec. A broken stream continues at the byte where it broke."""
+
+import io
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+from featstats_pl.digests import digest
+from featstats_pl.errors import ConfigError, FeatstatsError, Unreadable
+from featstats_pl.imports import optional
+from featstats_pl.redact import redact
+
+T = TypeVar("T")
+
+RETRY_WAITS = (0.1, 0.5, 1.0, 3.0, 10.0)  # seconds, for failures in a row
+MOST_RECONNECTS = 200  # for one file, even if each gets further
+_BLOCK_BYTES = 8 << 20
+_LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
+_SIGNATURE = re.compile(r"x-amz-|x-goog-|signature|sig=|expires|token|s[etpv]=|policy|key-pair|\w*accessk?e?y?id", re.I)
+
+
+def is_url(place: str) -> bool:
+    return "://" in place[:12]
+
+
+def _is_http(url: str) -> bool:
+    return url.startswith("http")
+
+
+def _file_system(url: str) -> Any:
+    import fsspec
+
+    scheme = url.partition("://")[0]
+    if scheme not in _LIBRARIES:
+        raise ConfigError(f"{redact(url)}: only {', '.join(f'{name}://' for name in _LIBRARIES)} can be read.")
+    library = optional(_LIBRARIES[scheme], f"Reading {scheme}://")
+    if not _is_http(url):
+        if "@" in urlsplit(url).netloc:
+            raise ConfigError(f"{redact(url)}: give credentials through the environment, not in the URL.")
+        return fsspec.filesystem(scheme)
+    timeout = library.ClientTimeout(total=None, sock_connect=30, sock_read=60)
+    client = {"timeout": timeout, "auto_decompress": False, "headers": {"Accept-Encoding": "identity"}}
+    # A signed URL breaks if it is quoted again.
+    return fsspec.filesystem(scheme, client_kwargs=client, encoded="?" in url and "@" not in url)
+
+
+def _is_final(error: BaseException) -> bool:
+    """Whether the server said no. fsspec reports a lost connection as a missing file, with the cause attached."""
+    cause = error.__cause__ or error
+    status = getattr(cause, "status", None)
+    if isinstance(status, int):
+        return 400 <= status < 500 and status not in (408, 429)
+    return isinstance(error, PermissionError) or (isinstance(error, FileNotFoundError) and _said_by_server(cause))
+
+
+def _said_by_server(cause: BaseException) -> bool:
+    return isinstance(cause, FileNotFoundError) or hasattr(cause, "response")
+
+
+def _with_retries(action: Callable[[], T], url: str) -> T:
+    waits = list(RETRY_WAITS)
+    while True:
+        try:
+            return action()
+        except FeatstatsError:
+            raise
+        except Exception as error:  # each back end has errors of its own
+            if _is_final(error) or not waits:
+                cause, query = error.__cause__ or error, urlsplit(url).query
+                said = redact(str(cause)).replace(query, "") if query else redact(str(cause))
+                tries = "" if _is_final(error) else f" in {len(RETRY_WAITS) + 1} tries"
+                raise Unreadable(f"cannot be fetched{tries}: {type(cause).__name__} {said}".strip()) from None
+            time.sleep(waits.pop(0))
+
+
+class RemoteInfo(NamedTuple):
+    size: int | None
+    version: str | None
+
+
+def _version(details: Any) -> str | None:
+    names = ("ETag", "etag", "generation", "Last-Modified", "LastModified")
+    return next((str(details[name]) for name in names if details.get(name)), None)
+
+
+def info(url: str) -> RemoteInfo:
+    details = _with_retries(lambda: _file_system(url).info(url), url)
+    return RemoteInfo(details.get("size"), _version(details))
+
+
+def identity(url: str) -> str:
+    """The same when a signed URL is signed again."""
+    query = [part for part in urlsplit(url).query.split("&") if not _SIGNATURE.match(part)]
+    return digest(redact(url), query)
+
+
+def glob(pattern: str) -> list[str]:
+    scheme = pattern.partition("://")[0]
+    found = _with_retries(lambda: _file_system(pattern).glob(pattern), pattern)
+    return sorted(path if is_url(path) else f"{scheme}://{path}" for path in found)
+
+
+def list_folder(url: str) -> None:
+    """Fill fsspec's cache, so that `info` needs no request for each file of this folder."""
+    if not _is_http(url):
+        with suppress(Unreadable):
+            _with_retries(lambda: _file_system(url).ls(url), url)
+
+
+class RemoteFile(io.RawIOBase):
+    """Gives each byte once and in order, or raises `Unreadable`."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self._position, self._reconnects = url, 0, 0
+        self._stream: Any = None
+        self._size, self._version = info(url)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._size is not None
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = max(0, offset + (0, self._position, self._size or 0)[whence])
+        if position != self._position:
+            self._disconnect()
+            self._position = position
+        return position
+
+    def _connect(self) -> None:
+        system = _file_system(self._url)
+        if not _is_http(self._url):
+            self._stream = system.open(self._url, "rb", block_size=_BLOCK_BYTES)
+            self._stream.seek(self._position)
+            return
+        headers = {"Range": f"bytes={self._position}-"} if self._position else {}
+        self._stream = system.open(self._url, "rb", block_size=0, size=self._size, headers=headers)
+        response = self._stream.r
+        if self._version and _version(response.headers) not in (None, self._version):
+            raise Unreadable("it changed on the server while it was being read")
+        start = re.match(r"bytes (\d+)", response.headers.get("Content-Range", "")) if response.status == 206 else None
+        to_discard = self._position - (int(start[1]) if start else 0)  # some servers ignore the range
+        while to_discard:
+            if to_discard < 0 or not (data := self._stream.read(min(to_discard, _BLOCK_BYTES))):
+                raise ConnectionError("the server did not give the bytes asked for")
+            to_discard -= len(data)
+
+    def _read_once(self, size: int) -> bytes:
+        try:
+            if self._stream is None:
+                self._connect()
+            data: bytes = self._stream.read(size)
+            if not data and self._size is not None:
+                raise ConnectionError(f"the stream ended after {self._position:,} of {self._size:,} bytes")
+            return data
+        except Exception:
+            self._disconnect()
+            self._reconnects += 1
+            if self._reconnects > MOST_RECONNECTS:
+                raise Unreadable(f"cannot be fetched: the connection broke {MOST_RECONNECTS} times") from None
+            raise
+
+    def readinto(self, buffer: Any) -> int:
+        if self._size is not None and self._position >= self._size:
+            return 0
+        data = _with_retries(lambda: self._read_once(len(buffer)), self._url)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _disconnect(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            with suppress(Exception):
+                stream.close()
+
+    def close(self) -> None:
+        self._disconnect()
+        super().close()

@@ -1,0 +1,84 @@
+"""What every source gives the pipeline."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from featstats_pl.arrays import Array, Int64
+from featstats_pl.audio.stream import Audio
+
+Signal = Audio | Iterator[Array]  # stored features come as blocks [frames, D]
+
+TEXT_FIELDS = ("text", "transcript", "transcription", "sentence", "normalized_text")
+SPEAKER_FIELDS = ("speaker", "speaker_id", "client_id")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Which labels the run needs. Finding them can cost time or memory."""
+
+    text: bool = False
+    text_length: bool = False
+    field: str | None = None
+
+    @property
+    def any_text(self) -> bool:
+        return self.text or self.text_length
+
+    def group_in(self, record: Mapping[str, Any]) -> str | None:
+        if self.field is None:
+            return None
+        return first_field(record, SPEAKER_FIELDS if self.field == "speaker" else (self.field,))
+
+
+def first_field(record: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
+    for name in names:
+        if (value := record.get(name)) is not None:
+            return str(value)
+    return None
+
+
+@dataclass(slots=True)
+class Item:
+    """One utterance. `open` must be called, and its blocks read, before the shard's next item is taken."""
+
+    position: int  # in its shard
+    id: str
+    place: str
+    open: Callable[[], Signal]
+    progress: float  # how far through its shard, from 0 to 1
+    text: str | None = None
+    text_length: int | None = None
+    group: str | None = None
+    duration: float | None = None  # seconds, by the manifest. The filters prefer it to the audio's
+    samples: int | None = None  # by the manifest
+
+
+@dataclass(eq=False, kw_only=True)
+class Shard(ABC):
+    """The unit of dealing out and of resuming. Its boundaries never depend on the number of ranks."""
+
+    name: str
+    content: str  # the same for a copy of the data on another node
+    stamp: str | None  # changes when the data does; None if we cannot tell
+    weight: float  # about its size in bytes
+    count: int | None = None  # of items, where the listing gives it
+    # Set by the plan:
+    key: str = ""  # names it in saved progress
+    source: str = ""
+    container: int = 0  # which manifest, folder or archive of the plan it comes from
+
+    @abstractmethod
+    def items(self, wanted: Wanted, positions: Collection[int] | None = None) -> Iterator[Item]:
+        """All items, or those at `positions`. Raises `BadItem` if the shard itself is broken."""
+
+    def order(self, count: int) -> Int64:
+        """[count]: each position's rank in its container's own order."""
+        return np.arange(count)
+
+    def cluster_starts(self) -> Int64 | None:
+        """The positions where a stretch begins that can be read alone at no extra cost. None: only the whole."""
+        return None

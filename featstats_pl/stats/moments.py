@@ -1,0 +1,56 @@
+"""Mean and variance. One merge formula serves utterances, shards, ranks, resuming and `merge`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from featstats_pl.arrays import Array, Float64
+
+
+@dataclass(slots=True, eq=False)
+class Moments:
+    """Never changed once made, so they can be shared."""
+
+    count: int  # of frames, above zero
+    mean: Float64  # [D]
+    m2: Float64  # [D], the sum of squared distances from the mean
+
+    @property
+    def var(self) -> Float64:
+        """The population variance."""
+        return self.m2 / self.count
+
+    @classmethod
+    def pooled(cls, counts: Array, means: Float64, m2s: Float64) -> "Moments":
+        """Merge rows: counts [N], means and m2s [N, D]. Equal means stay exact, so a constant has zero variance."""
+        total, weights = int(counts.sum()), counts[:, None].astype(np.float64)
+        mean = means[0] + (weights * (means - means[0])).sum(axis=0) / total
+        return cls(total, mean, m2s.sum(axis=0) + (weights * (means - mean) ** 2).sum(axis=0))
+
+    @classmethod
+    def of_parts(cls, parts: list["Moments"]) -> "Moments":
+        if len(parts) == 1:
+            return parts[0]
+        return cls.pooled(*(np.array([getattr(part, name) for part in parts]) for name in ("count", "mean", "m2")))
+
+    def record(self) -> dict[str, Any]:
+        return {"frames": self.count, "mean": self.mean, "var": self.var}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Moments":
+        count, mean, var = record["frames"], *(np.asarray(record[name], np.float64) for name in ("mean", "var"))
+        if type(count) is not int or count < 1 or mean.ndim != 1 or mean.shape != var.shape:
+            raise ValueError("frames, mean and var do not fit together")
+        if not (np.isfinite(mean + var).all() and (var >= 0).all()):
+            raise ValueError("a mean or variance is not a valid number")
+        return cls(count, mean, var * count)
+
+
+def merged(first: Moments | None, second: Moments | None) -> Moments | None:
+    return Moments.of_parts([first, second]) if first and second else first or second
+
+
+def merge_into(totals: dict[str, Moments], more: dict[str, Moments]) -> None:
+    for name, moments in more.items():
+        totals[name] = Moments.of_parts([totals[name], moments]) if name in totals else moments
