@@ -1,0 +1,116 @@
+"""Applying the statistics."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from featstats_pl.results.reference import load_statistics
+
+
+def _valid_frames(features: Tensor, lengths: Tensor | None) -> Tensor:
+    """bool [..., T, 1]."""
+    if lengths is None:
+        return torch.ones_like(features[..., :1], dtype=torch.bool)
+    steps = torch.arange(features.shape[-2], device=features.device)
+    return (steps < lengths.to(features.device)[..., None])[..., None]
+
+
+def _by_utterance(features: Tensor, valid: Tensor) -> Tensor:
+    """Each bin by its own mean and population deviation over the utterance. A constant bin gives 0."""
+    frames = valid.sum(dim=-2, keepdim=True).clamp_min(1)
+    centred = torch.where(valid, features - features[..., :1, :], 0)  # exactly zero if the bin is constant
+    centred = torch.where(valid, centred - centred.sum(dim=-2, keepdim=True) / frames, 0)
+    var = centred.square().sum(dim=-2, keepdim=True) / frames
+    return centred * torch.where(var > 0, var, 1).rsqrt()
+
+
+class Normalize(nn.Module):
+    """(features - mean) / deviation for each bin, with padding left at zero.
+
+    The statistics are buffers, so they travel in checkpoints. Made without any, it takes them from a checkpoint or
+    from `StatsCallback`.
+    """
+
+    mean: Tensor
+    std: Tensor
+    ratio: Tensor
+
+    def __init__(self, mean: Any = None, var: Any = None) -> None:
+        """`mean` and `var` are [D]."""
+        super().__init__()
+        self.register_buffer("mean", torch.empty(0, dtype=torch.float32))
+        self.register_buffer("std", torch.empty(0, dtype=torch.float32))
+        # A tensor, so that a compiled model is not compiled again for each step's value.
+        self.register_buffer("ratio", torch.ones((), dtype=torch.float32), persistent=False)
+        self._blending = False
+        if mean is not None or var is not None:
+            self.set_statistics(mean, var)
+
+    @classmethod
+    def from_dir(cls, folder: str | os.PathLike[str]) -> Self:
+        """From an output folder, or from one that holds CAIMAN's melmeans.pt and melvars.pt."""
+        result = load_statistics(folder)
+        return cls(result.mean, result.var)
+
+    def set_statistics(self, mean: Any, var: Any) -> None:
+        """A bin without variance is only shifted."""
+        mean, var = torch.as_tensor(mean, dtype=torch.float64), torch.as_tensor(var, dtype=torch.float64)
+        if mean.ndim != 1 or mean.shape != var.shape or not (torch.isfinite(mean + var).all() and (var >= 0).all()):
+            raise ValueError("mean and var must be finite vectors of one length, and var cannot be negative.")
+        std = var.sqrt().float()
+        self.mean, self.std = mean.float().to(self.mean.device), torch.where(std > 0, std, 1).to(self.std.device)
+
+    def set_ratio(self, ratio: float) -> None:
+        """In training mode, give `ratio` x data-set-normalised + (1 - `ratio`) x utterance-normalised."""
+        if not 0 <= ratio <= 1:
+            raise ValueError(f"The ratio must be from 0 to 1, but is {ratio}.")
+        self.ratio.fill_(ratio)
+        self._blending = ratio < 1
+
+    def _widened(self, features: Tensor) -> Tensor:
+        if not len(self.mean):
+            raise RuntimeError("Normalize has no statistics. Use Normalize.from_dir, a checkpoint, or StatsCallback.")
+        if features.shape[-1] != len(self.mean):
+            raise ValueError(f"Features must be [..., T, {len(self.mean)}], but are {list(features.shape)}.")
+        return features.to(torch.promote_types(features.dtype, torch.float32))
+
+    def forward(self, features: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """features [B, T, D] and lengths [B], to the same shape and type."""
+        wide, valid = self._widened(features), _valid_frames(features, lengths)
+        normalized = (wide - self.mean) / self.std
+        if self.training and self._blending:
+            normalized = self.ratio * normalized + (1 - self.ratio) * _by_utterance(wide, valid)
+        return torch.where(valid, normalized, 0).to(features.dtype if features.is_floating_point() else wide.dtype)
+
+    def inverse(self, normalized: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """Undoes the data set normalisation; a blend cannot be undone."""
+        restored = self._widened(normalized) * self.std + self.mean
+        return torch.where(_valid_frames(normalized, lengths), restored, 0).to(normalized.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.mean)} bins"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow the model to a device, but not down to 16 bits, which would move a mean by a tenth."""
+        before = dict(self.named_buffers())
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name, moved in self.named_buffers():
+            if moved.element_size() < 4:
+                setattr(self, name, before[name].to(moved.device))
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for name in ("mean", "std"):
+            if prefix + name in state_dict and not len(getattr(self, name)):
+                setattr(self, name, getattr(self, name).new_empty(state_dict[prefix + name].shape))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def normalizers_in(model: nn.Module, needed_by: str) -> list[Normalize]:
+    found = [module for module in model.modules() if isinstance(module, Normalize)]
+    if not found:
+        raise ValueError(f"{needed_by} needs a train_hooks.Normalize among the model's modules.")
+    return found
