@@ -191,7 +191,7 @@ class OutputConfig(Section):
 
 class DumpConfig(Section):
     shards: PositiveInt = 1
-    prefix: str = Field("", pattern=r"^[^/\\]*$")
+    prefix: str = Field(default="", pattern=r"^[^/\\]*$")
 
 
 class TrainerConfig(Section):

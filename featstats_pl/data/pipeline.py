@@ -26,7 +26,7 @@ class Pipeline:
 
     @cached_property
     def frontend(self) -> FrontEnd | None:
-        return self.config.frontend and build_frontend(self.config.frontend)
+        return build_frontend(self.config.frontend) if self.config.frontend else None
 
     @cached_property
     def reader(self) -> Reader:
@@ -46,7 +46,7 @@ class Pipeline:
         return make_plan(self.sources, self.reader.wanted)
 
     def describe_frontend(self) -> dict[str, Any] | None:
-        return self.frontend and self.frontend.describe()
+        return self.frontend.describe() if self.frontend else None
 
     def workers(self, ranks_on_node: int) -> int:
         """For one rank. With one core to itself, it reads in its own process."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -87,6 +87,10 @@ class Reader:
     filters: dict[str, float]
     skip_bad: bool
     wanted: Wanted
+
+    @property
+    def axis(self) -> dict[str, Any] | None:
+        return self.frontend.axis if self.frontend else None
 
     def events(self, task: Task, augment: Augmenter | None = None) -> Iterator[Event]:
         """For each item: its chunks, then its `Utterance`. At last, `End`."""

@@ -94,7 +94,7 @@ class _CollateStage:
     def __call__(self, reader: Reader, tasks: NumberedTasks) -> Iterator[Batch]:
         info = get_worker_info()
         generator = np.random.default_rng([*(self.seed or ()), self.epoch.rank + 1, info.id + 1 if info else 0])
-        augment = self.augmentation and partial(self.augmentation, generator=generator)
+        augment = partial(self.augmentation, generator=generator) if self.augmentation else None
 
         def read(tasks: NumberedTasks) -> Iterator[_Example]:
             return _interleaved(

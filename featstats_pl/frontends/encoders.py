@@ -88,7 +88,8 @@ class WhisperEncoder(_Encoder):
         hidden = hidden + self.model.embed_positions.weight[: hidden.shape[1]]
         for layer in self.model.layers:
             hidden = layer(hidden, None)
-        return hidden[0, : len(mels) // 2]
+        features: torch.Tensor = hidden[0, : len(mels) // 2]
+        return features
 
     def to(self, device: torch.device) -> None:
         super().to(device)

@@ -23,7 +23,8 @@ _ENDLESS_REPEATS, _ENDLESS_AFTER = 20, 2048
 _ALLOW_REPEATS = "If the corpus really holds that many copies, set data.allow_repeats: true."
 STILL_RANDOM = (
     "Your loader gives other values each time it is read, so augmentation or dither is still on. Switch it off for the "
-    "pass with data.stats_args, as in {noise: 0.0}. If you want statistics of the random values, set data.allow_random: true."
+    "pass with data.stats_args, as in {noise: 0.0}. If you want statistics of the random values, "
+    "set data.allow_random: true."
 )
 
 
@@ -105,11 +106,12 @@ class Audit:
         if self.workers > 1 and np.mean(counts > 1) > _REPEATED_BY_WORKERS:
             raise ConfigError(
                 f"Your loader's {self.workers} workers read the same data, so it would count more than once. Split it "
-                f"with torch.utils.data.get_worker_info(), or set its workers to 0 with data.stats_args. {_ALLOW_REPEATS}"
+                f"with torch.utils.data.get_worker_info(), or set its workers to 0 with data.stats_args. "
+                f"{_ALLOW_REPEATS}"
             )
         if len(self._prints) >= _ENDLESS_AFTER and np.median(counts) > _ENDLESS_REPEATS:
             raise ConfigError(
-                f"Your loader keeps repeating its data. Make it end after one epoch, with data.stats_args. {_ALLOW_REPEATS}"
+                f"Your loader keeps repeating its data. Make it end after one epoch (data.stats_args). {_ALLOW_REPEATS}"
             )
 
     def after(self) -> None:

@@ -29,7 +29,7 @@ def _field(batch: Any, key: int | str, name: str) -> Any:
 def _array(value: Any) -> Array:
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu()
-        return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
+        value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
     return np.asarray(value)
 
 

@@ -135,7 +135,9 @@ def error_bars(result: Result, sample: dict[str, Any]) -> Axes:
         (0.15, "std_error", COLOURS[1], "deviation"),
     ):
         axes.errorbar(bins + offset, 0 * bins, sample[key], fmt="none", ecolor=colour, label=name)
-    axes.hlines([-sample["tolerance"], sample["tolerance"]], -0.5, len(bins), "black", "--", "tolerance", linewidth=0.8)
+    axes.hlines(
+        [-sample["tolerance"], sample["tolerance"]], -0.5, len(bins), "black", "--", label="tolerance", linewidth=0.8
+    )
     _legend(axes)
     return axes
 

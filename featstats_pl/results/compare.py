@@ -19,7 +19,7 @@ def differences(first: Any, second: Any, name: str) -> list[tuple[str, Any, Any]
 def frontend_differences(first: dict[str, Any] | None, second: dict[str, Any] | None) -> list[tuple[str, Any, Any]]:
     """A preset's name, or the place of a model, is no difference when all the values are the same."""
     if (first is None) != (second is None):
-        return [("frontend", *(_short_name(one) for one in (first, second)))]
+        return [("frontend", _short_name(first), _short_name(second))]
     found = differences(first, second, "frontend")
     return found if any(key not in ("frontend.preset", "frontend.model") for key, _, _ in found) else []
 

@@ -50,8 +50,8 @@ def _digital_silence(result: Result) -> Iterator[Finding]:
     if tally.profile and result.axis and (share := tally.profile.flat_frames / tally.frames) >= FLOOR_SHARE:
         yield Finding(
             "Digital silence",
-            f"{share:.1%} of the frames lie at the log floor. They lower the means and raise the variances, and dither "
-            "lifts them in training, which then sees very different values.",
+            f"{share:.1%} of the frames lie at the log floor. They lower the means and raise the variances, "
+            "and dither lifts them in training, which then sees very different values.",
             "Trim or remove the silence, or raise frontend.log_floor to the dither's level for both training and the pass.",
             tally.marks.examples.get(marks.SILENT, []),
         )
@@ -121,7 +121,7 @@ def _unusual(result: Result) -> Iterator[Finding]:
     if far := [one for one in unusual_utterances(result) if one.deviations > UNUSUAL_DEVIATIONS]:
         yield Finding(
             "Unusual utterances",
-            f"Some lie far from the rest; the farthest is unusually {far[0].how}, by {far[0].deviations:.0f} deviations.",
+            f"The farthest from the rest is unusually {far[0].how}, by {far[0].deviations:.0f} deviations.",
             "Look at them, and remove any that are not what the model should learn from.",
             [one.id for one in far[: marks.EXAMPLES]],
         )

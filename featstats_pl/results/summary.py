@@ -33,7 +33,8 @@ def _sample_in_words(sample: dict[str, object]) -> str:
         return f"{sample['drawn']:,} of {sample['of']:,} utterances, at random"
     return (
         f"{sample['drawn']:,} of {sample['of']:,} clips, recordings or archives; with {sample['confidence']:.0%} "
-        f"confidence every mean is within {sample['tolerance']} deviations, and every deviation within {sample['tolerance']:.1%}"
+        f"confidence every mean is within {sample['tolerance']} deviations, "
+        f"and every deviation within {sample['tolerance']:.1%}"
     )
 
 
@@ -58,7 +59,8 @@ def facts(result: Result) -> dict[str, str]:
     if tokens := result.settings.get("tokens"):
         used, size, perplexity = usage(tally.tokens, tokens)
         rows["Tokens"] = (
-            f"{tally.tokens.total():,}; codebook usage {used:,} of {size:,} ({used / size:.1%}), perplexity {perplexity:,.1f}"
+            f"{tally.tokens.total():,}; codebook usage {used:,} of {size:,} ({used / size:.1%}), "
+            f"perplexity {perplexity:,.1f}"
         )
     return rows
 

@@ -10,7 +10,8 @@ def _plural(count: int, noun: str) -> str:
 def describe_speed(engine: Engine, seconds: float) -> str:
     """From rank 0's own timings."""
     timing, session = engine.timing, engine.session
-    layout = f"{seconds:,.1f} s on {_plural(session.ranks.size, 'rank')} ({session.device.type}) with {_plural(engine.workers, 'worker')} each"
+    ranks, workers = _plural(session.ranks.size, "rank"), _plural(engine.workers, "worker")
+    layout = f"{seconds:,.1f} s on {ranks} ({session.device.type}) x {workers}"
     # Workers read and decode side by side, but a device takes their batches one at a time.
     sharing = max(engine.workers, 1) if engine.on_device else 1
     costs = {"reading": timing.reading / sharing, "decoding": timing.decoding / sharing, "computing": timing.computing}

@@ -114,7 +114,7 @@ def _sample_problems(result: Result, pipeline: Pipeline) -> Iterator[str]:
     worst = int(excess.argmax())
     if excess[worst] <= slack:
         log.info(
-            "A fresh sample normalises to means from %.2f to %.2f and deviations from %.2f to %.2f, within sampling error.",
+            "A fresh sample normalises to means of %.2f to %.2f and deviations of %.2f to %.2f, within its error.",
             *(mean.min(), mean.max(), ratio.min(), ratio.max()),
         )
         return
@@ -125,7 +125,7 @@ def _sample_problems(result: Result, pipeline: Pipeline) -> Iterator[str]:
 
 
 def _scale_hint(estimate: Estimate, result: Result, pipeline: Pipeline) -> str:
-    axis = pipeline.frontend and pipeline.frontend.axis
+    axis = pipeline.reader.axis
     decibels = abs(np.median(estimate.mean - result.mean)) * axis["decibels"] if axis else 0
     return ". The shift is that of audio scaled by 32768 on one side only" if abs(decibels - 90.3) < 9 else ""
 

@@ -78,11 +78,11 @@ class Dump:
 
     def files(self, tasks: list[Task], width: int, relative_to: Path) -> Files:
         """Each .npy streams from the pieces as it is written."""
-        sources, columns = [], [np.empty((4, 0), np.int64)]
+        sources, columns = list[Path](), [np.empty((4, 0), np.int64)]
         for task in tasks:
             if (piece := read_piece(self.pieces, task.key)) is None:
                 raise FeatstatsError(f"The features of {task.shard.name} are missing from {self.pieces}. Run it again.")
-            positions, frames = piece.index.T
+            positions, frames = piece.table.T
             place = self.layout.places(task.shard)[positions]
             columns.append(np.stack([place, frames, np.full_like(frames, len(sources)), frames.cumsum() - frames]))
             sources.append(piece.rows_file)

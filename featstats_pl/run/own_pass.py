@@ -23,7 +23,7 @@ def own_loader(engine: Engine) -> Any:
 def shard_of(loader: Any, engine: Engine, most: int | None = None) -> LoaderShard:
     config, frontend = engine.pipeline.config, engine.pipeline.frontend
     assert config.data.batch is not None
-    rate = frontend and (config.data.batch.sample_rate or frontend.options.sample_rate)
+    rate = (config.data.batch.sample_rate or frontend.options.sample_rate) if frontend else None
     if rate and not config.data.batch.sample_rate:
         log.info("data.batch.sample_rate is not given, so the front end's %d Hz is assumed for your waveforms.", rate)
     return loader_shard(loader, config, engine.session.ranks, rate, most)

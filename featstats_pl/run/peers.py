@@ -44,7 +44,7 @@ class Peers:
         self._store.set(f"beat/{self.layout.rank}", json.dumps(state))
 
     def _beat(self) -> None:
-        # Rank 0 watches all others, and rank 1 watches it. Silence is counted in our own beats, so a suspended job lives.
+        # Rank 0 watches all others, and rank 1 watches it. Silence is counted in beats, so a suspended job lives.
         watched = {0: range(1, self.layout.size), 1: range(1)}.get(self.layout.rank, range(0))
         heard = dict.fromkeys(watched, (0, 0))  # rank: (its last beat, ours when we first saw that)
         try:

@@ -50,7 +50,7 @@ class PieceWriter:
 
 class Piece(NamedTuple):
     rows_file: Path
-    index: Int64  # [utterances, 2]: position, frames
+    table: Int64  # [utterances, 2]: position, frames
 
 
 def read_piece(folder: Path, key: str) -> Piece | None:

@@ -78,7 +78,7 @@ def result_of(outcome: Outcome, pipeline: Pipeline, job: Job) -> Result:
         frontend=pipeline.describe_frontend(),
         settings=settings_of(config),
         inputs={**inputs_of(pipeline), "shards_read": outcome.shards_read},
-        axis=pipeline.frontend and pipeline.frontend.axis,
+        axis=pipeline.reader.axis,
         part=job.part and list(job.part),
         sample=outcome.sample,
         formats=default_formats(pipeline) if config.output.formats is None else config.output.formats,

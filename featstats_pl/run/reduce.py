@@ -13,7 +13,7 @@ _GROUPS_IN_A_MESSAGE = 2000
 
 
 def _all_reduce(tally: Tally, ranks: Ranks) -> Moments | None:
-    """Each rank fills its own row of a zeroed buffer, so the sum rounds nothing, and the rows merge in a fixed order."""
+    """Each rank fills its own row of a zeroed buffer, so the sum rounds nothing. The rows merge in order."""
     own = tally.moments
     shapes = ranks.all_gather((own.count, len(own.mean), tally.witness) if own else (0, 0, ""))
     present = [rank for rank, (count, _, _) in enumerate(shapes) if count]

@@ -12,10 +12,8 @@ from featstats_pl.run.outcome import Outcome
 from featstats_pl.run.reduce import reduce_tally
 from featstats_pl.sources.shard import Shard
 from featstats_pl.stats.moments import Moments
-from featstats_pl.stats.sampling import Sampler, Stratum
+from featstats_pl.stats.sampling import FIRST_ARCHIVES, FIRST_CLIPS, Sampler, Stratum
 from featstats_pl.stats.tally import Tally, check_widths
-
-FIRST_CLIPS, FIRST_ARCHIVES = 256, 24
 
 
 class _Units:
@@ -40,7 +38,8 @@ class _Units:
 
 def _strata(shards: list[Shard]) -> list[_Units]:
     """A stratum for each source. Small sources of a kind share one, or they would all be read whole."""
-    by_source, pooled = defaultdict(list), defaultdict(list)
+    by_source: dict[tuple[str, bool], list[Shard]] = defaultdict(list)
+    pooled: dict[object, list[Shard]] = defaultdict(list)
     for shard in shards:
         by_source[shard.source, shard.count is None].append(shard)
     for key, members in by_source.items():

@@ -63,7 +63,7 @@ class Sums:
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         """Built where it is first used: once in each worker."""
-        spec, key = self.tokens and self.tokens.tokenizer, "stats.tokens.tokenizer"
+        spec, key = self.tokens.tokenizer if self.tokens else None, "stats.tokens.tokenizer"
         if spec is None:
             return None
         built = (
@@ -198,7 +198,7 @@ class Summer:
 
     def _pool(self) -> None:
         if self._waiting and self._first:
-            self._tally.merge(pool(self._waiting, self._first[1], self.reader.frontend and self.reader.frontend.axis))
+            self._tally.merge(pool(self._waiting, self._first[1], self.reader.axis))
         self._waiting, self._waiting_values = [], 0
 
     def _finish(self, end: End) -> Done:

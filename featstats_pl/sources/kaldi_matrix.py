@@ -25,7 +25,7 @@ def _compressed(blob: Blob, kind: bytes) -> Array:
     lowest, extent, rows, columns = struct.unpack_from("<ffii", blob.data)
     if kind != b"CM":
         dtype, top = ("<u2", 65535) if kind == b"CM2" else ("u1", 255)
-        return lowest + _values(blob, 16, dtype, rows, columns).astype(np.float32) * np.float32(extent / top)
+        return np.asarray(lowest + _values(blob, 16, dtype, rows, columns).astype(np.float32) * (extent / top))
     # Each column has its quartiles, and a byte for each row that interpolates between them.
     quartiles = lowest + _values(blob, 16, "<u2", columns, 4) * (extent / 65535)
     codes = _values(blob, 16 + 8 * columns, "u1", columns, rows)

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from featstats_pl import limits
 from featstats_pl.config.schema import SourceConfig
@@ -48,7 +48,7 @@ def _expand_braces(pattern: str) -> list[str]:
         raise ConfigError(f"{redact(pattern):.200} expands to over {limits.BRACE_EXPANSION:,} paths.")
     try:
         return list(braceexpand(pattern, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:
         raise ConfigError(f"{redact(pattern)} has a brace without its partner.") from None
 
 

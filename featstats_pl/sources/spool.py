@@ -28,7 +28,7 @@ class Spool:
                 del self._pending[: self._file.write(self._pending)]
         except OSError as error:
             raise FeatstatsError(
-                f"Cannot keep the listing in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room."
+                f"Cannot keep the listing in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to another folder."
             ) from None
 
     def read(self, offset: int, size: int) -> bytes:

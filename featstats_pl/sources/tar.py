@@ -1,4 +1,4 @@
-"""A strict tar reader. tarfile stops without a word at a cut, at a damaged header, and after the first of joined tars."""
+"""A strict tar reader. tarfile stops silently at a cut, at a damaged header, and after the first of joined tars."""
 
 import posixpath
 import re

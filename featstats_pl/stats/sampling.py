@@ -14,6 +14,7 @@ import numpy as np
 from featstats_pl.arrays import Float64, Int64
 from featstats_pl.stats.moments import Moments
 
+FIRST_CLIPS, FIRST_ARCHIVES = 256, 24  # units in a stratum's first round
 FEWEST_USEFUL_UNITS = 16  # that gave frames; below this the spread says too little
 _MOST_GROWTH, _LEAST_GROWTH, _MOST_IN_A_ROUND = 4.0, 1.1, 20_000
 

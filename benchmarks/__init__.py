@@ -1,0 +1,1 @@
+"""Measurements behind docs/performance.md and docs/clusters.md. Run `python -m benchmarks --help`."""

@@ -1,0 +1,79 @@
+"""Timing whole commands, and sampling their memory."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: Path
+    hours: float
+    repeats: int
+    device: str
+
+    @property
+    def out(self) -> Path:
+        return self.data / "out"
+
+    def fit(self, source: dict, preset: str | None, *overrides: str) -> list[str]:
+        """The real command line, with default settings but for --recompute."""
+        config = {"data": {"sources": [source]}, "frontend": preset, "output": {"dir": str(self.out)}}
+        self.data.mkdir(parents=True, exist_ok=True)
+        (self.data / "configs").mkdir(exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", suffix=".yaml", dir=self.data / "configs", delete=False) as file:
+            json.dump({**config, "trainer": {"accelerator": self.device}}, file, default=str)
+        return [sys.executable, "-m", "featstats_pl", "fit", "--recompute", "--config", file.name, *overrides]
+
+    def result(self) -> dict:
+        return json.loads((self.out / "stats.json").read_text())
+
+    def fastest(self, *commands: list[str]) -> list[float]:
+        """Wall seconds of each. They take turns, so that a slow spell of the machine hits all alike."""
+        rounds = [[seconds(command) for command in commands] for _ in range(self.repeats)]
+        return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def seconds(command: list[str]) -> float:
+    started = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+    return time.perf_counter() - started
+
+
+def peak_megabytes(command: list[str]) -> float:
+    """Proportional set size, added over the process tree. Sampling takes time, so no run is both timed and sampled."""
+    peak = 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(one.memory_full_info().pss for one in (process, *process.children(True))))
+            time.sleep(0.03)
+    if process.returncode:
+        sys.exit(f"{' '.join(command)} failed")
+    return peak / 1e6
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def header(*cells: str) -> None:
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def describe_machine(bench: Bench) -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    return f"{model}, {len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}, device {bench.device}"

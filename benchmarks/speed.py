@@ -1,0 +1,123 @@
+"""Speed and memory. A rate is the wall time of a corpus less that of a tenth of it, over the hours between."""
+
+import json
+import os
+import sys
+
+import numpy as np
+
+from benchmarks.corpus import corpus, long_recording
+from benchmarks.measure import Bench, header, peak_megabytes, row, seconds
+from benchmarks.peers import PEERS
+
+AGREEMENT = 1e-4  # of a deviation, for means; twice that, relatively, for variances
+
+
+def _ours(bench: Bench, kind: str, preset: str | None, *overrides: str) -> list[list[str]]:
+    """The commands for a tenth of the corpus, and for all of it."""
+    sizes = (bench.hours / 10, bench.hours)
+    return [bench.fit({"path": corpus(bench.data, kind, hours)}, preset, *overrides) for hours in sizes]
+
+
+def _peer_result(bench: Bench) -> dict:
+    return json.loads((bench.data / "peer.json").read_text())
+
+
+def _peer(bench: Bench, name: str, kind: str) -> list[list[str]]:
+    """The same, with the setting that is fastest on the tenth."""
+
+    def command(setting: int, hours: float) -> list[str]:
+        folder, out = corpus(bench.data, kind, hours), bench.data / "peer.json"
+        return [sys.executable, "-m", "benchmarks.peers", name, str(setting), str(folder), str(out)]
+
+    def trial(setting: int) -> float:
+        seconds(command(setting, bench.hours / 10))
+        return _peer_result(bench)["seconds"]
+
+    best = min(range(len(PEERS[name][1])), key=trial)
+    return [command(best, bench.hours / 10), command(best, bench.hours)]
+
+
+def _rates(bench: Bench, *pairs: list[list[str]]) -> list[float]:
+    """Seconds for each added hour."""
+    times = bench.fastest(*(command for pair in pairs for command in pair))
+    return [(whole - tenth) / (0.9 * bench.hours) for tenth, whole in zip(times[::2], times[1::2], strict=True)]
+
+
+def _disagreement(bench: Bench, *, variances: bool = True) -> float:
+    ours, theirs = bench.result(), _peer_result(bench)
+    off = np.max(abs(np.subtract(ours["mean"], theirs["mean"])) / np.sqrt(ours["var"]))
+    off = max(off, np.max(abs(np.divide(theirs["var"], ours["var"]) - 1)) / 2) if variances else off
+    if ours["frames"] != theirs["frames"] or off > AGREEMENT:
+        sys.exit(f"The results disagree: {ours['frames']} and {theirs['frames']} frames, moments off by {off:.1e}.")
+    return off
+
+
+def peers(bench: Bench) -> None:
+    header("Input", "Preset", "Peer", "Ours, s/h", "Peer, s/h", "Ratio", "Ours, MB", "Peer, MB", "Results differ by")
+    for kind, preset, name in (
+        ("flac", "caiman", "dali"),
+        ("wav", "caiman", "dali"),
+        ("flac", "torchaudio_rnnt", "torchaudio"),
+        ("flac", "kaldi", "kaldi.fbank"),
+        ("flac", "lhotse", "lhotse"),
+    ):
+        pairs = _ours(bench, kind, preset), _peer(bench, name, kind)
+        ours, theirs = _rates(bench, *pairs)
+        off, memory = _disagreement(bench), [f"{peak_megabytes(pair[0]):.0f}" for pair in pairs]
+        row(kind, preset, name, f"{ours:.3f}", f"{theirs:.3f}", f"{theirs / ours:.1f}x", *memory, f"{off:.0e}")
+
+
+def stored(bench: Bench) -> None:
+    header("Input", "Ours, s/h", "One NumPy sum, s/h", "Our time over NumPy's")
+    for kind in ("npy", "safetensors"):
+        ours, theirs = _rates(bench, _ours(bench, kind, None), _peer(bench, "numpy", kind))
+        _disagreement(bench, variances=False)
+        row(kind, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs:.2f}x")
+
+
+def layouts(bench: Bench) -> None:
+    files = _ours(bench, "flac", "caiman")
+    cores = sorted(os.sched_getaffinity(0))
+    variants = {
+        "FLAC files": files,
+        "FLAC shards": _ours(bench, "shards", "caiman"),
+        "FLAC files, output.report=false": _ours(bench, "flac", "caiman", "output.report=false"),
+        "FLAC files, one core": [["taskset", "-c", str(cores[0]), *command] for command in files],
+    }
+    if len(cores) > 2:
+        variants["FLAC files, two cores"] = [["taskset", "-c", f"{cores[0]},{cores[1]}", *command] for command in files]
+    header("Run", "s/h", "Over the first")
+    rates = _rates(bench, *variants.values())
+    for name, rate in zip(variants, rates, strict=True):
+        row(name, f"{rate:.3f}", f"{rate / rates[0]:.2f}x")
+
+
+def growth(bench: Bench) -> None:
+    runs = {
+        "One clip": bench.fit({"path": corpus(bench.data, "flac", 0)}, "caiman"),
+        **dict(
+            zip((f"{bench.hours / 10:g} hours", f"{bench.hours:g} hours"), _ours(bench, "flac", "caiman"), strict=True)
+        ),
+        "One 10-hour FLAC": bench.fit({"path": long_recording(bench.data, "flac", 10)}, "caiman"),
+        "One 10-hour WAV, resampled": bench.fit({"path": long_recording(bench.data, "wav", 10)}, "hifigan"),
+    }
+    header("Run", "Wall time, s", "Peak memory, MB")
+    for (name, command), time in zip(runs.items(), bench.fastest(*runs.values()), strict=True):
+        row(name, f"{time:.1f}", f"{peak_megabytes(command):.0f}")
+
+
+def startup(bench: Bench) -> None:
+    one_clip = {"path": corpus(bench.data, "flac", 0)}
+    runs = {
+        "--help": [sys.executable, "-m", "featstats_pl", "--help"],
+        "import lightning": [sys.executable, "-c", "import lightning"],
+        "fit on one clip, output.report=false": bench.fit(one_clip, "caiman", "output.report=false"),
+        "fit on one clip": bench.fit(one_clip, "caiman"),
+    }
+    header("Command", "Wall time, s")
+    for name, time in zip(runs, bench.fastest(*runs.values()), strict=True):
+        row(name, f"{time:.2f}")
+
+
+PARTS = {"peers": peers, "stored": stored, "layouts": layouts, "growth": growth, "startup": startup}
