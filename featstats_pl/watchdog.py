@@ -11,9 +11,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
+from featstats_pl.processes import descendants, end_processes
 from featstats_pl.redact import redact
 from featstats_pl.results.staging import renaming
 
@@ -78,14 +78,10 @@ class Watchdog:
                 os._exit(failure.status)
 
     def _end_descendants(self) -> None:
-        import psutil
-
-        descendants = psutil.Process().children(recursive=True)
+        before = descendants()  # a rank that ends now takes its workers out of our tree
         deadline = time.monotonic() + (_GRACE_SECONDS if self.agree else 0)
         while time.monotonic() < deadline and any(child.poll() is None for child in self.children):
             time.sleep(0.02)
         # The main thread would otherwise report the death of its workers.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-        for process in {*descendants, *psutil.Process().children(recursive=True)}:
-            with suppress(psutil.Error):
-                process.kill()
+        end_processes({*before, *descendants()})

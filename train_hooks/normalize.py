@@ -68,7 +68,7 @@ class Normalize(nn.Module):
         if not 0 <= ratio <= 1:
             raise ValueError(f"The ratio must be from 0 to 1, but is {ratio}.")
         self.ratio.fill_(ratio)
-        self._blending = ratio < 1
+        self._blending = bool(ratio < 1)
 
     def _widened(self, features: Tensor) -> Tensor:
         if not len(self.mean):

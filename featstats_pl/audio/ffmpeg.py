@@ -64,9 +64,8 @@ def _declared_seconds(stream: Any) -> float:
     container = stream.container
     if not container.format.name.startswith(_GIVE_THEIR_DURATION):
         return 0.0  # FFmpeg would guess it from the bit rate
-    if stream.duration:
-        return float(stream.duration * stream.time_base)
-    return float((container.duration or 0) - (container.start_time or 0)) / 1e6 if len(container.streams) == 1 else 0.0
+    of_file = ((container.duration or 0) - (container.start_time or 0)) / 1e6 if len(container.streams) == 1 else 0
+    return float(max(of_file, (stream.duration or 0) * stream.time_base))
 
 
 def open_with_ffmpeg(blob: Blob, *, length: int | None = None, at_least_seconds: float = 0.0) -> Audio:

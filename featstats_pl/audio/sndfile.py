@@ -12,6 +12,7 @@ from featstats_pl.errors import BadItem
 
 # libsndfile shortens a truncated file's length to fit, and only says so in its log.
 _SHORTENED = re.compile(r"^\s*(?:SSND|data|Data Size|riff)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_MALFORMED = 3
 _SOX_UNKNOWN_AIFF = range(0x7F000000 - 64, 0x7F000000 + 64)
 
 
@@ -20,7 +21,9 @@ def open_with_sndfile(blob: Blob) -> Audio | None:
     try:
         with soundfile.SoundFile(blob.file()) as file:
             rate, length, rows, log = file.samplerate, file.frames, block_rows(file.channels), file.extra_info
-    except soundfile.SoundFileError:
+    except soundfile.LibsndfileError as error:
+        if error.code == _MALFORMED:  # FFmpeg would read what is there without a word
+            raise BadItem("truncated or damaged: its header does not fit the file") from None
         return None
     for declared, present in (map(int, sizes) for sizes in _SHORTENED.findall(log)):
         if declared > present and declared not in UNKNOWN_SIZES and declared not in _SOX_UNKNOWN_AIFF:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from featstats_pl.data.reader import Reader, Task
 from featstats_pl.errors import FeatstatsError
+from featstats_pl.processes import descendants, end_processes
 
 NumberedTasks = Iterable[tuple[int, Task]]
 LastStage = Callable[[Reader, NumberedTasks], Iterator[Any]]
@@ -49,6 +50,7 @@ class SharedTasks:
 def _exit_without(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
+    end_processes(descendants())
     os._exit(1)
 
 

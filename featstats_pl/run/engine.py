@@ -36,7 +36,7 @@ def deal(tasks: list[Task], ranks: int) -> list[list[int]]:
     return hands
 
 
-def _load_kernels(pipeline: Pipeline) -> None:
+def load_kernels(pipeline: Pipeline) -> None:
     """Before the workers start, so that a first run compiles each kernel once and not once in each worker."""
     for dtype in (np.float32, np.float64):
         sums = FrameSums(subsampled=True)
@@ -97,7 +97,7 @@ class Engine:
             take(runner.step(batch) if runner else [batch])
 
         if tasks:
-            _load_kernels(self.pipeline)
+            load_kernels(self.pipeline)
         dataset = SpeechDataset(reader, SharedTasks(tasks, start_method), pack if runner else self.sums)
         pinned = self.on_device and session.device.type == "cuda"
         batches = run_in_workers(

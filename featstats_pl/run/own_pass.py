@@ -14,9 +14,13 @@ log = logging.getLogger(__name__)
 
 
 def own_loader(engine: Engine) -> Any:
+    from featstats_pl.run.trainer import lone_trainer  # only this needs Lightning
+
     session = engine.session
+    # Data modules ask their Trainer for the rank and the world size, also in a dry run or a check.
+    trainer = session.trainer or lone_trainer()
     return training_loader(
-        engine.pipeline.config.data, session.ranks, first_on_node=session.first_on_node, trainer=session.trainer
+        engine.pipeline.config.data, session.ranks, first_on_node=session.first_on_node, trainer=trainer
     )
 
 

@@ -7,14 +7,16 @@ import time
 from contextlib import suppress
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
+from featstats_pl.ranks import PATIENCE
 from featstats_pl.run.layout import Layout
 from featstats_pl.run.progress import Progress
 from featstats_pl.watchdog import TICK_SECONDS, Failure, Watchdog
 
 _BEAT_SECONDS = 0.25
-LOST_AFTER_SECONDS = 20.0
+LOST_AFTER_SECONDS = 60.0  # generous: the user's code may hold the GIL for long, and a closed connection shows at once
 _FAREWELL_SECONDS = 2.0
 
 
@@ -26,17 +28,31 @@ class Peers:
         store = dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=LOST_AFTER_SECONDS))
         self._store = dist.PrefixStore(f"featstats/{run_id}", store)
         self._stopping, self.beats = threading.Event(), 0
-        self._thread = threading.Thread(target=self._beat, daemon=True)
+        self._ring = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._threads = [threading.Thread(target=target, daemon=True) for target in (self._beat, self._hold_on_to_next)]
         self._say_alive()
 
     def start(self) -> None:
         """After every rank has made its `Peers`."""
         self.watchdog.agree, self.watchdog.checks = self.agree_on, [*self.watchdog.checks, self.check]
-        self._thread.start()
+        for thread in self._threads:
+            thread.start()
 
     def stop(self) -> None:
+        """Every rank must call this."""
         self._stopping.set()
-        self._thread.join()
+        dist.send(torch.zeros(1), (self.layout.rank - 1) % self.layout.size, self._ring)
+        for thread in self._threads:
+            thread.join()
+
+    def _hold_on_to_next(self) -> None:
+        """Nothing is sent until the end, but the wait fails as soon as that rank's process is gone."""
+        rank = (self.layout.rank + 1) % self.layout.size
+        try:
+            dist.recv(torch.zeros(1), rank, self._ring)
+        except RuntimeError:
+            time.sleep(2 * TICK_SECONDS)  # its parent may know more
+            self.watchdog.fail(self.lost(rank))
 
     def _say_alive(self) -> None:
         self.beats, self._ticks_since_beat = self.beats + 1, 0

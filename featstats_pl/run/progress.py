@@ -1,5 +1,6 @@
 """The progress bar, or plain lines when standard error is not a terminal."""
 
+import os
 import sys
 import threading
 import time
@@ -58,7 +59,8 @@ class Progress:
     def _draw_bar(self, share: float | None, words: str) -> None:
         if self._bar is None:
             layout = "{desc}{postfix}" if share is None else "{desc} {percentage:3.0f}%|{bar}|{postfix}"
-            self._bar = tqdm(desc=self._label, total=1.0, leave=False, bar_format=layout, dynamic_ncols=True)
+            columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80  # some terminals give no size
+            self._bar = tqdm(desc=self._label, total=1.0, leave=False, bar_format=layout, ncols=columns, nrows=2)
         self._bar.n = share or 0
         self._bar.set_postfix_str(words)
 

@@ -85,11 +85,20 @@ def _describe_to_lightning(layout: Layout) -> tuple[Any, int]:
     return [layout.gpus[layout.local_rank % len(layout.gpus)]] if layout.gpus else 1, layout.size
 
 
+def _quieten_lightning() -> None:
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=r"lightning\.")
+
+
+def lone_trainer() -> Trainer:
+    _quieten_lightning()
+    return Trainer(accelerator="cpu", devices=1, plugins=[LightningEnvironment()], barebones=True)
+
+
 class LightningRun:
     def __init__(self, layout: Layout, data: PassDataModule) -> None:
-        for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
-            logging.getLogger(name).setLevel(logging.ERROR)
-        warnings.filterwarnings("ignore", module=r"lightning\.")
+        _quieten_lightning()
         self.layout, self.data = layout, data
         devices, nodes = _describe_to_lightning(layout)
         timeout = _DOUBTFUL_MEETING_TIME if layout.started and not layout.started.certain else _MEETING_TIME

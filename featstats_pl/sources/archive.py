@@ -28,6 +28,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"BZh": bz2.open,
 }
 _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile)
+_COUNT_FROM_END = 12  # bytes from the count of a zip's members to its comment
 _ENDS_EARLY = "truncated: it ends inside a member"
 
 
@@ -100,7 +101,9 @@ def _zip_members(file: IO[bytes]) -> Iterator[Member]:
     except (ValueError, NotImplementedError) as error:
         raise BadItem(f"damaged: the zip's directory cannot be read ({error})") from None
     infos = archive.infolist()
-    if infos and min(info.header_offset for info in infos) != 0:
+    file.seek(-len(archive.comment) - _COUNT_FROM_END, os.SEEK_END)
+    listed = int.from_bytes(file.read(2), "little")  # zipfile does not compare this with what it found
+    if listed not in (len(infos) & 0xFFFF, 0xFFFF) or min((info.header_offset for info in infos), default=0):
         raise BadItem("damaged, or zips were joined: its directory does not cover the whole file")
     for info in infos:
         _check_size(info.file_size)

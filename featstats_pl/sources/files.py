@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from featstats_pl.errors import BadItem, FeatstatsError
 from featstats_pl.sources.entry import Entry, Request, integer
@@ -22,20 +23,19 @@ class FileKind:
         """From folders, single files and text lists."""
         key = request.source.key if self.store == "safetensors" else None
         # `speech/*` also matches notes and transcripts, which are not lists.
-        has_data = any(has_suffix(place, self.suffixes) for place in places)
-        named = set(request.source.path)
-        visited: set[tuple[int, int]] = set()
-        taken: set[str] = set()  # `speech/**` matches both a folder and its files
+        has_data, named = any(has_suffix(place, self.suffixes) for place in places), set(request.source.path)
+        taken: set[tuple[str, str]] = set()  # `speech/**` matches both a folder and its files
+        real_folder = lru_cache(maxsize=1024)(os.path.realpath)
         for place in places:
-            if os.path.isdir(place):
-                found = (path for path in walk(place, self.suffixes, visited) if path not in taken)
-                yield from (self._on_disk(path, key) for path in found)
-            elif is_url(place) or is_command(place):
+            if is_url(place) or is_command(place):
                 yield Entry(place, place, self.store, key)
-            elif has_suffix(place, self.suffixes):
-                if place in named or _identity(os.path.dirname(place)) not in visited:
-                    taken.add(place)
-                    yield self._on_disk(place, key)
+            elif (is_folder := os.path.isdir(place)) or has_suffix(place, self.suffixes):
+                for path in walk(place, self.suffixes) if is_folder else [place]:
+                    if len(places) > 1:
+                        if (identity := (real_folder(os.path.dirname(path)), os.path.basename(path))) in taken:
+                            continue
+                        taken.add(identity)
+                    yield self._on_disk(path, key)
             elif place in named or not has_data:
                 yield from self._listed(place, request, key)
 
@@ -54,11 +54,6 @@ class FileKind:
             path = path[1:-1] if len(path) > 2 and path[0] == path[-1] == '"' else path
             if not is_companion(path):
                 yield Entry(path, resolve(path, line), self.store, key, line=line)
-
-
-def _identity(folder: str) -> tuple[int, int]:
-    status = os.stat(folder or ".")
-    return status.st_dev, status.st_ino
 
 
 AUDIO = FileKind("audio", AUDIO_SUFFIXES)

@@ -25,7 +25,7 @@ def _decompress(data: bytes) -> Array:
 
 def _open_hdf5(path: str) -> Any:
     try:
-        return optional("h5py", "An HDF5 store").File(path, "r", locking=False)
+        return optional("h5py", "An HDF5 store").File(path, "r")
     except FileNotFoundError as error:
         raise Unreadable("cannot be read: No such file or directory", path) from error
     except OSError as error:

@@ -154,19 +154,30 @@ class RemoteFile(io.RawIOBase):
             to_discard -= len(data)
 
     def _read_once(self, size: int) -> bytes:
+        connected = self._stream is not None
         try:
-            if self._stream is None:
+            if not connected:
                 self._connect()
+                connected = True
             data: bytes = self._stream.read(size)
             if not data and self._size is not None:
                 raise ConnectionError(f"the stream ended after {self._position:,} of {self._size:,} bytes")
             return data
         except Exception:
+            if connected and (data := self._arrived_before_the_break(size)):
+                return data
             self._disconnect()
             self._reconnects += 1
             if self._reconnects > MOST_RECONNECTS:
                 raise Unreadable(f"cannot be fetched: the connection broke {MOST_RECONNECTS} times") from None
             raise
+
+    def _arrived_before_the_break(self, size: int) -> bytes:
+        """aiohttp reports a break before it hands over its buffer, so a flaky link could never get further."""
+        try:
+            return bytes(self._stream.r.content._read_nowait(size))
+        except (AttributeError, RuntimeError):
+            return b""
 
     def readinto(self, buffer: Any) -> int:
         if self._size is not None and self._position >= self._size:
