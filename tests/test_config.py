@@ -1,0 +1,151 @@
+import inspect
+import subprocess
+import sys
+
+import pytest
+import yaml
+from running import cli, write_config
+from samples import write
+
+from featstats_pl.config.load import TRAINING_ARGUMENTS, load_config
+from featstats_pl.config.schema import TrainerConfig
+from featstats_pl.errors import ConfigError
+
+CAIMAN = """
+input_val:
+  audio_dataset: &val_dataset
+    sample_rate: &rate 16000
+    trim_silence: false
+  filterbank_features: &features
+    {sample_rate: *rate, window_size: 0.02, window_stride: 0.01, n_fft: 512, n_filt: 64, dither: 0.00001}
+input_train:
+  audio_dataset:
+    !!merge <<: *val_dataset
+    trim_silence: true
+    max_duration: MAX_DURATION
+    max_transcript_len: 450
+    speed_perturbation: {min_rate: 0.9, max_rate: 1.1, p: 1.0}
+  filterbank_features: *features
+  spec_augment: {freq_masks: 2, min_freq: 0, max_freq: 20, time_masks: 10, min_time: 0, max_time: 0.03}
+rnnt: {in_feats: 240}
+"""
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("frontend.n_mel=64", "frontend: unknown key 'n_mel'. Did you mean 'n_mels'"),
+        ("dta.seed=1", "Did you mean 'data'"),
+        ("data.sources.0.pth=a", "data.sources.0: unknown key 'pth'. Did you mean 'path'"),
+        ("trainer.device=2", "Did you mean 'devices'"),
+        ("frontend.preset=kalid", "Did you mean 'kaldi'"),
+        ("frontend={prest: kaldi}", "Did you mean 'preset'"),
+        ("output.formats=caiman,wennet", "Did you mean 'wenet'"),
+        ("data.num_workers=many", "data.num_workers: .*integer.*'many'"),
+        ("data.max_duration=-1", "data.max_duration: should be greater than 0"),
+        ("data.max_duration=nan", "data.max_duration"),
+        ("frontend.win_length=0.025", "frontend.win_length"),
+        ("frontend.hop_length=1000", "hop_length <= win_length"),
+        ("frontend.model=a", "exactly one of"),
+        ("data.max_bad_share=0.1", "needs data.on_error: skip"),
+        ("data.class_path=a.B", "Keep one"),
+        ("data.sources.3.path=a", "a list of 1"),
+        ("data.seed", "key=value"),
+    ],
+)
+def test_a_mistake_is_named(override, words):
+    with pytest.raises(ConfigError, match=words):
+        load_config(write_config("a", frontend={"preset": "caiman"}), [override])
+
+
+@pytest.mark.parametrize("text", ["007", "no", "*.tar", "{000..127}.tar", "[ab]*.tar", "1.10", "a=b", "a: b"])
+def test_an_override_stays_the_text_that_was_typed(text):
+    config = load_config(write_config("a"), [f"output.dir={text}", f"data.sources[0].path={text}"])
+    assert config.output.dir == text and config.data.sources[0].path == [text]
+
+
+def test_overrides_of_the_users_arguments_get_yaml_types():
+    write_config(data={"class_path": "a.B", "batch": {"layout": "BT"}})
+    config = load_config("stats.yaml", ["data.init_args.a=1e-5", "data.init_args.b=false", "data.init_args.c=007"])
+    assert config.data.init_args == {"a": 1e-5, "b": False, "c": "007"}
+
+
+def test_a_training_config_with_interpolation_and_a_long_list():
+    model = {"folder": "shards", "other": "${hydra:unknown}"}
+    paths = ["${model.folder}/0.tar", *(f"{n}.tar" for n in range(12000))]
+    config = load_config(
+        write_config({"path": paths}, model=model, trainer={"max_epochs": 3, "precision": "bf16-mixed"})
+    )
+    assert config.data.sources[0].path[:2] == ["shards/0.tar", "0.tar"] and len(config.data.sources[0].path) == 12001
+
+
+def test_we_know_all_of_trainers_arguments():
+    from lightning import Trainer
+
+    assert set(inspect.signature(Trainer).parameters) <= TRAINING_ARGUMENTS | set(TrainerConfig.model_fields)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("data: {seed: 1}\ndata: {seed: 2}", "a.yaml:2: .*'data' is given twice"),
+        ("data:\n\tseed: 1", "a.yaml:2: .*spaces, not tabs"),
+        ("data: " + "[" * 100, "nested more than"),
+        ("a: &a [*a]", "no finished anchor"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(50)), "aliases expand"),
+        ("data: !!python/object/apply:os.mkdir [made]", "constructor"),
+        ("", "mapping"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_yaml_that_is_ambiguous_or_unbounded_is_refused(text, words):
+    with pytest.raises(ConfigError, match=words):
+        load_config(write("a.yaml", text))
+
+
+def test_a_caiman_model_config_gives_the_defaults():
+    document = {"from_caiman": write("model.yaml", CAIMAN), "data": {"sources": ["a"]}}
+    with pytest.raises(ConfigError, match="placeholder MAX_DURATION"):
+        load_config(document)
+    config = load_config(document, ["data.max_duration=20", "frontend.n_mels=80"])
+    frontend, augment = config.frontend, config.data.augment
+    assert (frontend.win_length, frontend.hop_length, frontend.pad_start, frontend.n_mels) == (320, 160, 160, 80)
+    assert config.data.filters == {"max_duration": 20, "max_transcript_len": 450} and frontend.dither == 1e-5
+    assert (augment.speed.min_rate, augment.trim_silence.threshold_db, augment.spec_augment.max_time) == (
+        0.9,
+        -60,
+        0.03,
+    )
+
+
+def test_the_printed_config_is_resolved_and_loads_again():
+    said = (
+        cli(
+            "fit",
+            "frontend.sample_rate=8000",
+            "--config",
+            write_config("a", frontend={"preset": "kaldi"}),
+            "--print-config",
+            "data.seed=3",
+        )
+        .ok()
+        .said
+    )
+    printed = yaml.safe_load(said)
+    assert (printed["frontend"]["win_length"], printed["data"]["seed"]) == (200, 3)
+    assert (
+        load_config(printed).model_dump()
+        == load_config("stats.yaml", ["frontend.sample_rate=8000", "data.seed=3"]).model_dump()
+    )
+
+
+def test_bad_usage_gives_status_2():
+    cli("fit", "--config", "absent.yaml").failed(2, "absent.yaml")
+    assert cli("fit", "--config", write_config("a"), "--part", "4/4").status == 2
+    assert cli("export", "out", "--formats", "kaldi", "extra").status == 2
+
+
+@pytest.mark.parametrize(("module", "absent"), [("cli", "numpy"), ("commands", "torch"), ("run.launch", "train_hooks")])
+def test_imports_go_one_way(module, absent):
+    code = f"import sys, featstats_pl.{module}; sys.exit('{absent}' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,179 @@
+"""Launchers, signals and lost processes."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+from running import (
+    cli,
+    exec_cli,
+    fit,
+    free_port,
+    rank_environments,
+    start_cli,
+    start_python,
+    start_ranks,
+    stats,
+    together,
+    visible_files,
+    wait_for,
+    write_config,
+)
+from samples import assert_caiman, write
+
+from featstats_pl.config.schema import TrainerConfig
+from featstats_pl.errors import ConfigError
+from featstats_pl.run.layout import resolve_layout
+
+FIT = ("fit", "--config", "stats.yaml")
+
+
+def slurm(tasks, rank, **more):
+    variables = {"NTASKS": tasks, "PROCID": rank, "LOCALID": rank, "NODEID": 0, "JOB_ID": 1, "NODELIST": "127.0.0.1"}
+    return {f"SLURM_{name}": str(value) for name, value in {**variables, **more}.items()}
+
+
+@pytest.fixture
+def stalled(clips):
+    """A corpus whose every recording blocks, after writing its worker's id to a file, until the file `go` exists."""
+    command = "echo $PPID >> reading; until [ -e go ]; do sleep 0.05; done; cat speech/u{:02}.flac |"
+    write("data/wav.scp", "".join(f"u{n} {command.format(n)}\n" for n in range(11)))
+    write_config({"path": "data", "allow_pipes": True}, data={"num_workers": 1})
+
+    def wait_for_workers(count):
+        wait_for(lambda: Path("reading").exists() and len(Path("reading").read_text().split()) >= count)
+        return [psutil.Process(int(pid)) for pid in Path("reading").read_text().split()]
+
+    return wait_for_workers
+
+
+def test_srun_decides_the_number_of_ranks(shards):
+    write_config("shard-*.tar", trainer={"devices": 1})
+    port = {"MASTER_PORT": str(free_port())}
+    said = together([start_cli(*FIT, env={**slurm(2, rank, STEP_ID=0), **port}) for rank in range(2)]).ok().said
+    assert "SLURM started 2 ranks" in said
+    assert_caiman(stats(), shards)
+
+
+def test_a_batch_script_without_srun_is_one_process(shards):
+    write_config("shard-*.tar")
+    assert "1 rank" in cli(*FIT, env=slurm(4, 0, TASK_PID=1)).ok().said
+    assert_caiman(stats(), shards)
+
+
+def test_two_devices_in_a_one_task_allocation_count_everything(shards):
+    write_config("shard-*.tar", trainer={"devices": 2})
+    assert "2 ranks" in exec_cli(*FIT, env=slurm(1, 0, STEP_ID=0)).ok().said
+    assert_caiman(stats(), shards)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "visible", "env", "expected"),
+    [
+        ({}, 8, {}, (list(range(8)), 0, 8, "nccl")),
+        ({}, 0, {}, ([], 0, 1, "gloo")),
+        ({"accelerator": "mps"}, 0, {}, ([], 0, 1, "gloo")),
+        ({"devices": [1, 3]}, 4, {"LOCAL_RANK": "1"}, ([1, 3], 0, 2, "nccl")),
+        ({"devices": 8}, 1, slurm(2, 1, STEP_ID=0), ([0], 1, 2, "gloo")),
+        ({}, 4, slurm(8, 5, LOCALID=1, NNODES=2, STEP_ID=3), ([0, 1, 2, 3], 5, 8, "nccl")),
+        ({}, 2, slurm(8, 0, STEP_ID=4294967290), ([0, 1], 0, 2, "nccl")),
+        ({"num_nodes": 2}, 2, {"NODE_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "1"}, ([0, 1], 2, 4, "nccl")),
+    ],
+)
+def test_layout(trainer, visible, env, expected):
+    layout = resolve_layout(TrainerConfig(**trainer), visible, env)
+    assert (layout.gpus, layout.rank, layout.size, layout.backend) == expected
+
+
+@pytest.mark.parametrize(
+    ("trainer", "visible"), [({"accelerator": "gpu"}, 0), ({"devices": 3}, 2), ({"num_nodes": 2}, 0)]
+)
+def test_a_layout_that_cannot_be_is_refused(trainer, visible):
+    with pytest.raises(ConfigError, match=next(iter(trainer))):
+        resolve_layout(TrainerConfig(**trainer), visible, {})
+
+
+def start_nodes(*arguments):
+    meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    return [
+        start_python("-m", "torch.distributed.run", *meeting, f"--node-rank={node}", "-m", "featstats_pl", *arguments)
+        for node in range(2)
+    ]
+
+
+def test_two_torchrun_nodes(shards):
+    write_config("shard-*.tar")
+    assert "2 ranks" in together(start_nodes(*FIT)).ok().said
+    assert_caiman(stats(), shards)
+
+
+def test_a_lost_node_ends_the_job(stalled):
+    first, second = start_nodes(*FIT)
+    stalled(2)
+    for process in psutil.Process(second.pid).children(recursive=True):
+        process.kill()
+    second.kill()
+    second.wait()
+    finished = first.wait()
+    assert finished.status != 0 and "Rank 1 no longer answers" in finished.said
+    assert not visible_files()
+
+
+def test_nodes_without_a_shared_folder_give_the_right_result_but_no_dump(shards):
+    write_config("shard-*.tar")
+
+    def run(command):
+        environments = enumerate(rank_environments(2))
+        return together([start_cli(command, *FIT[1:], f"output.dir=node-{n}", env=env) for n, env in environments])
+
+    assert "not shared" in run("fit").ok().said
+    assert_caiman(stats("node-0"), shards)
+    assert not visible_files("node-1")
+    run("dump").failed(1, "one folder for all nodes")
+
+
+def test_ranks_that_see_different_data_are_refused(shards):
+    write_config("shard-*.tar")
+    environments = enumerate(rank_environments(2))
+    ranks = [start_cli(*FIT, f"data.sources=shard-{n}.tar", env=env) for n, env in environments]
+    together(ranks).failed(1, "different inputs")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_signal_to_any_rank_ends_all(stalled, number, victim):
+    ranks = start_ranks(2, *FIT)
+    stalled(2)
+    (os.killpg if number == signal.SIGINT else os.kill)(ranks[victim].pid, number)  # a terminal signals the group
+    together(ranks).failed(128 + number, number.name)
+    assert not visible_files()
+
+
+def test_a_dead_worker_ends_all_ranks(stalled):
+    ranks = start_ranks(2, *FIT)
+    worker = stalled(2)[0]
+    for process in (worker, *worker.children()):
+        process.kill()
+    together(ranks).failed(1, "worker", "num_workers")
+
+
+@pytest.mark.parametrize(("victim", "status", "word"), [("all", 130, "SIGINT"), ("rank 1", 1, "Rank 1 was killed")])
+def test_under_lightnings_launcher_nothing_is_left_behind(stalled, victim, status, word):
+    run = start_python("-m", "featstats_pl", *FIT, "trainer.devices=2")
+    workers = stalled(2)
+    if victim == "all":
+        os.killpg(run.pid, signal.SIGINT)
+    else:
+        next(worker.parent() for worker in workers if worker.ppid() != run.pid).kill()
+    run.wait().failed(status, word)
+
+
+def test_a_second_run_into_the_same_folder_is_refused(stalled, clips):
+    first = start_cli(*FIT)
+    stalled(1)
+    fit().failed(1, "Another run")
+    write("go", "")
+    first.wait().ok()
+    assert_caiman(stats(), clips)
