@@ -43,7 +43,20 @@ class Bench:
         return [min(times) for times in zip(*rounds, strict=True)]
 
 
+def _warm(command: list[str]) -> None:
+    """Read its input once, so that every run starts from the page cache."""
+    places = [Path(word) for word in command]
+    places += [
+        Path(json.loads(one.read_text())["data"]["sources"][0]["path"]) for one in places if one.suffix == ".yaml"
+    ]
+    for file in (file for place in places if place.is_absolute() and place.is_dir() for file in place.iterdir()):
+        with open(file, "rb") as stream:
+            while stream.read(1 << 20):
+                pass
+
+
 def seconds(command: list[str]) -> float:
+    _warm(command)
     started = time.perf_counter()
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,24 +18,25 @@ from featstats_pl.streams import joined
 MAGNITUDE_OFFSET = 1e-9
 
 
-def _ln(energies: torch.Tensor, floor: float) -> torch.Tensor:
-    return energies.clamp_min_(floor).log_()
+# The logs take `xp`, NumPy or torch: a device needs torch's, and on the CPU NumPy's are several times as fast.
+def _ln(xp: Any, energies: Any, floor: float) -> Any:
+    return xp.log(xp.clip(energies, floor, None, out=energies), out=energies)
 
 
-def _whisper_log(energies: torch.Tensor, floor: float) -> torch.Tensor:
-    logs = energies.clamp_min_(floor).log10_()
-    return logs.clamp_min_(logs.max() - 8).add_(4).div_(4)
+def _whisper_log(xp: Any, energies: Any, floor: float) -> Any:
+    logs = _ln(xp, energies, floor) / math.log(10)
+    return (xp.maximum(logs, logs.max() - 8) + 4) / 4
 
 
-def _rnnt_log(energies: torch.Tensor, floor: float) -> torch.Tensor:
+def _rnnt_log(xp: Any, energies: Any, floor: float) -> Any:
     """Not monotonic: the recipe divides some values by e after taking their log, and models were trained so."""
-    scaled = energies.mul_(32767.0**2)
-    logs = torch.where(scaled > math.e, scaled.log(), scaled)
-    return torch.where(logs <= math.e, logs / math.e, logs)
+    scaled = energies * 32767.0**2
+    logs = xp.where(scaled > math.e, xp.log(xp.clip(scaled, 1.0, None)), scaled)
+    return xp.where(logs <= math.e, logs / math.e, logs)
 
 
 # name: (the function, which may overwrite its input; decibels of power in one unit of its output)
-LOGS: dict[str, tuple[Callable[[torch.Tensor, float], torch.Tensor], float]] = {
+LOGS: dict[str, tuple[Callable[[Any, Any, float], Any], float]] = {
     "ln": (_ln, 10 / math.log(10)),
     "whisper": (_whisper_log, 40.0),
     "rnnt": (_rnnt_log, 10 / math.log(10)),
@@ -76,7 +78,8 @@ class LogMel(FrontEnd):
             return super().compute(chunk)
         energies = np.empty((self.framing.frames_in(len(chunk)), self.options.n_mels), np.float32)
         mel_energies(chunk, self._plan, energies)
-        return self._log(torch.from_numpy(energies)).numpy()
+        with np.errstate(all="ignore"):  # values that overflow are refused when they are summed
+            return np.asarray(self._log(np, energies))
 
     def compute_batch(self, chunks: list[torch.Tensor]) -> list[torch.Tensor]:
         options = self.options
@@ -92,10 +95,10 @@ class LogMel(FrontEnd):
         if options.spectrum == "magnitude":
             spectrum.add_(MAGNITUDE_OFFSET).sqrt_()
         energies = spectrum @ self._filters
-        return [self._log(part) for part in energies.split([len(part) for part in framed])]
+        return [self._log(torch, part) for part in energies.split([len(part) for part in framed])]
 
-    def _log(self, energies: torch.Tensor) -> torch.Tensor:
-        return LOGS[self.options.log][0](energies, self.options.log_floor)
+    def _log(self, xp: Any, energies: Any) -> Any:
+        return LOGS[self.options.log][0](xp, energies, self.options.log_floor)
 
     def to(self, device: torch.device) -> None:
         super().to(device)

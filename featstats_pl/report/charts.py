@@ -38,7 +38,7 @@ def style() -> Any:
 def as_png(axes: Axes) -> bytes:
     figure = axes.get_figure(root=True)
     assert figure is not None
-    figure.savefig(file := io.BytesIO(), format="png", dpi=150, pil_kwargs={"compress_level": 3})
+    figure.savefig(file := io.BytesIO(), format="png", dpi=130, pil_kwargs={"compress_level": 1})
     return file.getvalue()
 
 
@@ -103,7 +103,7 @@ def distribution(result: Result, histogram: Histogram) -> Axes:
     image = axes.imshow(shares, "Blues", scale, aspect="auto", origin="lower", extent=extent, interpolation="nearest")
     axes.grid(False)
     assert axes.figure is not None
-    axes.figure.colorbar(image, ax=axes, label="Share of frames", pad=0.015, fraction=0.09)
+    axes.figure.colorbar(image, ax=axes, label="Share of frames", pad=0.015, fraction=0.09, format="%g")
     return axes
 
 
