@@ -126,6 +126,8 @@ def run_command(arguments: Namespace) -> None:
         return
     except FeatstatsError as error:
         failure = Failure(error.exit_status, str(error))
+    except OSError as error:
+        failure = Failure(1, f"{error.filename}: {error.strerror}." if error.filename else str(error))
     except Exception:
         failure = Failure(1, f"unexpected, in featstats_pl or in your own code.\n{traceback.format_exc().rstrip()}")
     if watchdog.quiet_on_signal and not watchdog.agree:

@@ -3,13 +3,16 @@
 import re
 from typing import Any
 
-_USER = re.compile(r"(?<=://)[^/\s]*@")
+_USER = re.compile(r"(?<=://)(?:[^/\s:@]+:(?!\d+/)[^\s@]*|[^/\s]*)@")  # a secret key may hold slashes
 _QUERY = re.compile(r"(://[^\s?'\"]*)\?[^\s'\"]*?(?=[:.,)]?(?:[\s'\"]|$))")
+_CURL_SECRET = re.compile(
+    r"""( (?:-[Hu]|--(?:header|user|(?:http-)?password|oauth2-bearer))[ =]?)('[^']*'|"[^"]*"|\S+)"""
+)
 
 
 def redact(text: str) -> str:
-    """The text with the user, password and query of each URL left out."""
-    return _QUERY.sub(r"\1", _USER.sub("", text)) if "://" in text else text
+    """The text without each URL's user, password and query, or the headers and logins of a command that fetches one."""
+    return _CURL_SECRET.sub(r"\1***", _QUERY.sub(r"\1", _USER.sub("", text))) if "://" in text else text
 
 
 def redact_values(value: Any) -> Any:

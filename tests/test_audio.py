@@ -13,6 +13,7 @@ from featstats_pl.audio.decode import open_audio
 from featstats_pl.audio.recording import Recording
 from featstats_pl.audio.stream import Audio
 from featstats_pl.errors import BadItem
+from featstats_pl.sources.fetch import fetch
 
 CLIP = speech(2)
 WAV, FLAC = encoded(CLIP, "WAV"), encoded(CLIP)
@@ -53,6 +54,7 @@ LOSSY = {
     "opus": encoded(CLIP, "OGG", subtype="OPUS"),
     "mp3": encoded(CLIP, "MP3"),
     "mp3 between tags": ID3 + encoded(CLIP, "MP3") + ID3_V1,
+    "mp3 in wav": ffmpeg_encoded(CLIP, "wav", "libmp3lame"),
     "m4a": ffmpeg_encoded(CLIP, "ipod", "aac"),
     "matroska": ffmpeg_encoded(CLIP, "matroska", "aac"),
 }
@@ -167,3 +169,23 @@ def test_a_segment_may_pass_the_end_a_little_but_not_far(data):
     for start, stop in ((100, len(CLIP) + 16000), (len(CLIP) + 16000, None)):
         with pytest.raises(BadItem, match="recording ends"):
             segment(start, stop)
+
+
+@pytest.mark.parametrize("seconds", [30, 530])
+def test_no_segment_follows_damage_in_a_flac_unnoticed(seconds):
+    samples = long_speech(seconds)
+    data = encoded(samples)
+    header = data.index(b"\xff\xf8" + data[data.index(b"\xff\xf8", 42) + 2 :][:2] + b"\x14")  # of frame 20
+    for at in (header, header + 2, header + 900):
+        recording = Recording(open_audio(Blob(data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :])))
+        with pytest.raises(BadItem):
+            samples_of(recording.segment(160000, 170000, None))
+    intact = Recording(open_audio(Blob(data))).segment(160000, 170000, None)
+    np.testing.assert_array_equal(samples_of(intact), samples[160000:170000])
+
+
+def test_a_placeholder_size_that_sox_has_scaled_is_accepted_from_a_pipe_only():
+    write("a.wav", with_data_size(0x8E38E38C))
+    np.testing.assert_array_equal(samples_of(open_audio(fetch("cat a.wav |"))), CLIP)
+    with pytest.raises(BadItem, match="truncated"):
+        open_audio(fetch("a.wav"))

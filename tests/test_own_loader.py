@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import webdataset as wds
 from running import cli, fit, stats, write_config
 from samples import assert_caiman, assert_moments, write
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, WeightedRandomSampler
-from user_code import Clips, collate
+from user_code import Clips, collate, decode
 
 from featstats_pl import FeatstatsError, compute_stats
 
@@ -165,3 +166,32 @@ def test_the_function_leaves_the_random_state_and_its_result_can_be_saved(clips)
     result.save("out")
     assert_caiman(stats(), clips)
     check(compute_stats((padded([one]) for one in FEATURES), layout="BTD"))
+
+
+class OwnGenerator(torch.utils.data.Dataset):
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __len__(self):
+        return len(FEATURES)
+
+    def __getitem__(self, index):
+        return FEATURES[index] + torch.randn(6, generator=self.generator)
+
+
+class OwnGeneratorStream(OwnGenerator, IterableDataset):
+    def __iter__(self):
+        return (self[index] for index in range(len(self)))
+
+
+@pytest.mark.parametrize("dataset", [OwnGenerator, OwnGeneratorStream])
+def test_a_generator_that_each_worker_gets_afresh_is_still_random(dataset):
+    with pytest.raises(FeatstatsError, match="stats_args"):
+        compute_stats(DataLoader(dataset(), 5, collate_fn=padded, num_workers=1), layout="BTD")
+
+
+def test_shards_shuffled_before_they_are_split_still_count_once(shards):
+    stages = wds.SimpleShardList("shard-{0..2}.tar"), wds.shuffle(10), wds.split_by_worker, wds.tarfile_to_samples()
+    loader = DataLoader(wds.DataPipeline(*stages, wds.map(decode)), 4, collate_fn=collate, num_workers=2)
+    compute_stats(loader, **BATCH, frontend="caiman").save("out")
+    assert_caiman(stats(), shards)

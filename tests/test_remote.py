@@ -14,6 +14,8 @@ from running import fit, skipped, stats, write_config
 from samples import assert_caiman, encoded, write
 from test_shards import zip_bytes
 
+from featstats_pl.redact import redact
+
 
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
@@ -131,3 +133,18 @@ def test_s3(shards, monkeypatch):
         fit("data.sources=s3://corpus/train/{0..3}.tar").failed(1, "Input not found", "train/3.tar")
     finally:
         moto.stop()
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("s3://KEY:ab/cd@bucket/a.tar", "s3://bucket/a.tar"),
+        ("http://127.0.0.1:80/a@b.tar?sig=x: gone", "http://127.0.0.1:80/a@b.tar: gone"),
+        (
+            "pipe:curl -u a:b http://127.0.0.1/a.tar -H 'Authorization: x'",
+            "pipe:curl -u *** http://127.0.0.1/a.tar -H ***",
+        ),
+    ],
+)
+def test_what_is_shown_of_a_place(text, shown):
+    assert redact(text) == shown

@@ -186,3 +186,22 @@ def test_corpora_merge_unless_they_overlap_or_differ(shards):
         ("sample", "sample"),
     ):
         cli("merge", "out", other, "--output", "bad").failed(1, other, words)
+
+
+def test_a_trial_run_does_not_cost_the_saved_work(shards):
+    write_config("shard-*.tar")
+    for trial in ("data.seed=0", "stats.max_utterances=2", "frontend.preset=kaldi"):
+        fit(trial).ok()
+    assert reused(fit()) == (3, 3)
+    fit("data.sources=shard-1.tar").ok()
+    assert reused(fit()) == (3, 3)
+
+
+def test_a_lost_shard_is_listed_once_and_weighed_against_all_shards(shards):
+    write("shard-3.tar", b"damaged")
+    write_config("shard-*.tar", data={"on_error": "skip", "max_bad_share": 0.3})
+    for command, *overrides in (("fit",), ("dump",), ("fit", "stats.max_utterances=1")):
+        for part in range(2):
+            fit("--part", f"{part}/2", *overrides, command=command).ok()
+        cli("merge", "out", "--output", "out").ok()
+        assert stats()["skipped"] == 1

@@ -199,11 +199,30 @@ def test_a_folder_leaves_out_companions_and_follows_links_once():
     audio_files()
     write("audio/._a.flac", b"resource fork")
     write("audio/notes.txt", "not a list")
-    os.symlink("..", "audio/deep/loop")
-    for pattern in ("audio", "audio/*", "audio/{a.flac,b*,deep}"):
+    for pattern in ("audio/*", "audio/**", "audio/{a.flac,b*,deep}"):
         assert_reads(pattern, CLIPS, type="files")
-    os.unlink("audio/deep/loop")
-    assert_reads("audio/**", CLIPS, type="files")
+    os.symlink("..", "audio/deep/loop")
+    assert_reads("audio", CLIPS)
+    os.symlink("/absent/mount", "audio/more")
+    with pytest.raises(FeatstatsError, match="audio/more is a link to nothing"):
+        plan_of("audio", type="files")
+
+
+def test_each_glob_is_judged_alone():
+    write("lists/1.txt", "\n".join(audio_files()[:2]))
+    assert_reads(["lists/*.txt", "audio/deep/c.FLAC"], CLIPS, type="files")
+    write("shards/deep/a.tar", Path(webdataset()).read_bytes())
+    write("shards/deep/sizes.json", "{}")
+    for pattern in ("shards/**", "shards/deep/*"):
+        assert_reads(pattern, CLIPS, type="webdataset")
+
+
+@pytest.mark.parametrize(("make", "file"), [(kaldi_features, "feats.ark"), (lhotse_features, "store/cut/cut-0.npy")])
+def test_features_extracted_again_are_other_inputs(make, file):
+    path = make()
+    before = plan_of(path, stored=True)[0].inputs["fingerprint"]
+    os.utime(file, (1, 1))
+    assert plan_of(path, stored=True)[0].inputs["fingerprint"] != before
 
 
 def test_relative_paths_come_from_whichever_folder_holds_the_data():
@@ -295,6 +314,9 @@ def test_kaldi_side_files_in_any_order_and_wave_archives():
     )
     write("text", "u2 two words\nu0\n")
     write("utt2spk", "u1 b\nu2 c\nu0 a\n")
+    as_flac = {f"u{n}": (16000, (clip * 32768).astype("i2")) for n, clip in enumerate(CLIPS)}
+    kaldiio.save_ark("flac.ark", as_flac, "flac.scp", write_function="soundfile", write_kwargs={"format": "flac"})
+    assert_reads("flac.scp", CLIPS, type="kaldi")
     items = assert_reads("wav.scp", CLIPS, field="speaker")
     assert [(item.text, item.group) for item in items] == [("", "a"), (None, "b"), ("two words", "c")]
 

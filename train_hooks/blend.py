@@ -8,7 +8,7 @@ from train_hooks.normalize import normalizers_in
 
 
 class BlendSchedule(Callback):
-    """Sets the ratio of every `Normalize` in the model, from the Trainer's step alone, so it is right after a resume."""
+    """Sets the ratio of the model's `Normalize` from the Trainer's step alone, so it is right after a resume."""
 
     def __init__(self, start_step: int, end_step: int, start_ratio: float = 0.0) -> None:
         if not (0 <= start_step <= end_step and 0 <= start_ratio <= 1):

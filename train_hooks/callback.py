@@ -14,8 +14,9 @@ from featstats_pl.config.schema import Config
 from featstats_pl.data.module import AudioDataModule
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.errors import ConfigError, FeatstatsError
+from featstats_pl.own.module import describe_module
 from featstats_pl.ranks import Ranks
-from featstats_pl.results.compare import frontend_differences, in_words
+from featstats_pl.results.compare import differences, frontend_differences, in_words
 from featstats_pl.results.reference import FOREIGN, holds_statistics, load_statistics
 from featstats_pl.results.staging import claimed
 from featstats_pl.run.job import Job
@@ -86,9 +87,12 @@ def _compute(config: Config, ranks: Ranks, trainer: Trainer) -> None:
 
 def _load(folder: Path, trained_on: Config) -> Moments:
     result = load_statistics(folder)
+    found = frontend_differences(result.frontend, Pipeline(trained_on).describe_frontend())
+    if trained_on.data.class_path and not trained_on.frontend:  # the front end is inside the user's data module
+        found += differences(result.inputs.get("data_module"), describe_module(trained_on.data), "data")
     if result.command == FOREIGN:
         log.warning("%s does not record its front end. `featstats check` can test it on a sample.", folder)
-    elif found := frontend_differences(result.frontend, Pipeline(trained_on).describe_frontend()):
+    elif found:
         raise FeatstatsError(
             f"These statistics are from another front end: {'; '.join(in_words(found, str(folder), 'training'))}. "
             "Run `featstats fit` again, or use another output.dir."

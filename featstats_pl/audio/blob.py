@@ -14,6 +14,8 @@ READ_WHOLE_BYTES = 8 << 20
 class Blob:
     """Small ones are read at once; large ones are mapped, and `release` gives their pages back."""
 
+    piped = False  # the whole output of a command that succeeded
+
     def __init__(self, data: bytes | bytearray | memoryview, mapping: mmap.mmap | None = None) -> None:
         self.data = memoryview(data)
         self._mapping = mapping
@@ -42,9 +44,12 @@ class Blob:
                 return cls(memoryview(mapping)[margin:], mapping)
             except (OSError, ValueError):
                 pass  # some network file systems cannot map
-        data = os.pread(descriptor, size, offset)
+        data = b""
         while len(data) < size:
-            more = os.pread(descriptor, size - len(data), offset + len(data))
+            try:
+                more = os.pread(descriptor, size - len(data), offset + len(data))
+            except OSError as error:
+                raise Unreadable(f"cannot be read: {error.strerror}") from None
             if not more:
                 raise Unreadable("it shrank while it was being read")
             data += more

@@ -1,7 +1,8 @@
 """Choosing a decoder by a file's first bytes, and holding every decoder to the header's length."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from featstats_pl import limits
 from featstats_pl.arrays import Array
@@ -55,9 +56,9 @@ def open_audio(blob: Blob) -> Audio:
     if (audio.length or 0) > longest:
         raise BadItem(too_long)
 
-    def checked_blocks() -> Iterator[Array]:
+    def checked(blocks: Callable[[], Iterator[Array]]) -> Iterator[Array]:
         count = 0
-        for block in audio.blocks():
+        for block in blocks():
             count += len(block)
             if audio.length is not None and count > audio.length:
                 raise BadItem(f"damaged, or files were joined: it goes on past the header's {audio.length:,} samples")
@@ -67,4 +68,5 @@ def open_audio(blob: Blob) -> Audio:
         if audio.length is not None and count < audio.length:
             raise BadItem(f"truncated or damaged: the header gives {audio.length:,} samples, and {count:,} decode")
 
-    return replace(audio, blocks=checked_blocks)
+    careful = partial(checked, audio.careful_blocks) if audio.careful_blocks else None
+    return replace(audio, blocks=partial(checked, audio.blocks), careful_blocks=careful)

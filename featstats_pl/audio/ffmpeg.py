@@ -1,5 +1,6 @@
 """Everything else, through PyAV: MP3, m4a, WebM, FLAC of unknown length."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +15,7 @@ from featstats_pl.streams import reblocked
 
 # Playlists and scripts are absent on purpose: they would make FFmpeg open other files and URLs.
 _CONTAINERS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,matroska,mov,mp3,mpegts,nistsphere,ogg,shn,tta,w64,wav,wv"
-_GIVE_THEIR_DURATION = ("mov", "matroska", "wv", "ape", "tta", "caf")
+_GIVE_THEIR_DURATION = ("mov", "matroska", "wv", "ape", "tta", "caf", "asf")
 _CODEC_DELAY_SECONDS = 0.15
 _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 
@@ -61,17 +62,22 @@ def _as_float(frame: Any) -> Array:
 
 
 def _declared_seconds(stream: Any) -> float:
+    """The least that a whole file can hold."""
     container = stream.container
     if not container.format.name.startswith(_GIVE_THEIR_DURATION):
         return 0.0  # FFmpeg would guess it from the bit rate
     of_file = ((container.duration or 0) - (container.start_time or 0)) / 1e6 if len(container.streams) == 1 else 0
-    return float(max(of_file, (stream.duration or 0) * stream.time_base))
+    tag = re.fullmatch(r"(\d+):(\d\d):(\d\d\.?\d*)", stream.metadata.get("DURATION", ""))  # Matroska's, for its end
+    start = (stream.start_time or 0) * stream.time_base
+    tagged = int(tag[1]) * 3600 + int(tag[2]) * 60 + float(tag[3]) - start if tag else 0
+    return float(max(of_file, tagged, (stream.duration or 0) * stream.time_base)) - _CODEC_DELAY_SECONDS
 
 
 def open_with_ffmpeg(blob: Blob, *, length: int | None = None, at_least_seconds: float = 0.0) -> Audio:
     with _audio_stream(blob) as stream:
         first = next(_frames(stream), None)
         rate, channels = (first.sample_rate, first.layout.nb_channels) if first else (stream.rate, stream.channels)
+        numbered = stream.container.format.name == "flac" and first is not None and first.pts == 0
         declared = max(at_least_seconds, _declared_seconds(stream))
 
     def pieces() -> Iterator[Array]:
@@ -80,10 +86,12 @@ def open_with_ffmpeg(blob: Blob, *, length: int | None = None, at_least_seconds:
             for frame in _frames(stream):
                 if (frame.sample_rate, frame.layout.nb_channels) != (rate, channels):
                     raise BadItem(f"its sample rate or channels change after {count / rate:.2f} s")
+                if numbered and frame.pts != count:  # the parser passes over a frame with a broken header
+                    raise BadItem(f"damaged: sound is missing after {count / rate:.2f} s")
                 count += frame.samples
                 yield _as_float(frame)
-        if count < (declared - _CODEC_DELAY_SECONDS) * rate:
-            raise BadItem(f"truncated: the header gives {declared:.2f} s, and {count / rate:.2f} s are there")
+        if count < declared * rate:
+            raise BadItem(f"truncated: the header gives over {declared:.2f} s, and {count / rate:.2f} s are there")
 
     def blocks() -> Iterator[Array]:
         for block in reblocked(pieces(), BLOCK_SAMPLES):

@@ -44,4 +44,4 @@ def open_flac(blob: Blob) -> Audio:
         finally:
             lib.ma_dr_flac_close(decoder)
 
-    return Audio(rate, length, blocks)
+    return Audio(rate, length, blocks, careful_blocks=lambda: open_with_ffmpeg(blob).blocks())

@@ -34,8 +34,10 @@ _SPHERE_ENCODINGS = {
     ("alaw", 1): "ALAW",
 }
 _NATIVE = {("PCM_16", "LITTLE"): "<i2", ("FLOAT", "LITTLE"): "<f4"}
+_MPEG = (0x50, 0x55)  # whose length libsndfile would guess
 _EXTENSIBLE = 0xFFFE
 _SOX_UNKNOWN_SIZE = 0x7FFFF000  # rounded down to whole samples
+_IMPLAUSIBLE_SIZE = 1 << 28
 _CHUNK_NAME = re.compile(rb"[A-Za-z_][ -~]{3}")
 
 
@@ -73,6 +75,8 @@ def _data_size(blob: Blob, start: int, declared: int, stride: int, order: str) -
     present = len(blob) - start
     if declared in UNKNOWN_SIZES or declared >= 1 << 62 or 0 <= _SOX_UNKNOWN_SIZE - declared < stride:
         return 0 if declared == 0 and any(blob.read(start, 4)) and _only_metadata(blob, start, order) else present
+    if declared > present and blob.piped and declared > _IMPLAUSIBLE_SIZE:
+        return present  # sox, between two pipes, scales the placeholder that it was given
     if declared > present:
         raise BadItem(f"truncated: the WAV header gives {declared:,} bytes of sound, and {present:,} are there")
     for size in range(declared, present + 1, 1 << 32):  # the field wraps at 4 GiB
@@ -109,7 +113,7 @@ def open_wav(blob: Blob) -> Audio:
     size = _data_size(blob, position, size if long_size is None else long_size, max(stride, 1), order)
     width = (bits + 7) // 8
     if (tag, width) not in _WAV_ENCODINGS:
-        return open_with_sndfile(blob) or open_with_ffmpeg(blob)
+        return (None if tag in _MPEG else open_with_sndfile(blob)) or open_with_ffmpeg(blob)
     if stride not in (width, channels * width):
         raise BadItem(f"damaged: the WAV header gives {channels} channels of {bits} bits in {stride} bytes")
     samples, endian = blob.part(position, position + size), "BIG" if order == ">" else "LITTLE"

@@ -7,7 +7,7 @@ from featstats_pl.arrays import Array
 
 BLOCK_SAMPLES = 1 << 18
 # A writer that cannot go back to its header leaves one of these in place of the size.
-UNKNOWN_SIZES = frozenset({0, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF})
+UNKNOWN_SIZES = frozenset({0, 0x7FFF0000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFE, 0xFFFFFFFF})
 
 
 @dataclass(slots=True)
@@ -18,6 +18,8 @@ class Audio:
     length: int | None  # in samples, where the header gives it exactly
     blocks: Callable[[], Iterator[Array]]
     blocks_from: Callable[[int], Iterator[Array]] | None = None  # where seeking is exact and free
+    # Set where damage shows only at the end of `blocks`: a slower decoder, which stops at it.
+    careful_blocks: Callable[[], Iterator[Array]] | None = None
 
 
 def block_rows(channels: int) -> int:

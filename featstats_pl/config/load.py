@@ -12,7 +12,7 @@ from featstats_pl.config.inherited import INHERITED
 from featstats_pl.config.overrides import apply_override
 from featstats_pl.config.schema import Config
 from featstats_pl.errors import ConfigError, FeatstatsError, suggest
-from featstats_pl.redact import redact
+from featstats_pl.redact import redact_values
 from featstats_pl.yaml_files import load_yaml
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -119,4 +119,4 @@ def as_yaml(config: Config) -> str:
     document = config.model_dump()
     for key in ("sources", "val_sources"):
         document["data"][key] = [source.model_dump(exclude_defaults=True) for source in getattr(config.data, key)]
-    return redact(yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+    return yaml.safe_dump(redact_values(document), sort_keys=False, allow_unicode=True)

@@ -14,7 +14,7 @@ from featstats_pl.config.schema import Augment, Noise
 from featstats_pl.errors import BadItem, FeatstatsError
 from featstats_pl.frontends.options import WaveformOptions
 from featstats_pl.imports import torchaudio
-from featstats_pl.sources.paths import AUDIO_SUFFIXES, expand, walk
+from featstats_pl.sources.paths import AUDIO_SUFFIXES, data_among, expand, walk
 from featstats_pl.streams import joined
 
 _TRIM_WINDOW = 2048  # samples, as in DALI's nonsilent_region
@@ -31,7 +31,7 @@ def trim_silence(samples: Float32, threshold_db: float) -> Float32:
 
 
 def _noise_files(noise: Noise) -> list[str]:
-    places = expand([noise.path])
+    places = [place for found in expand([noise.path]) for place in data_among(found, AUDIO_SUFFIXES)]
     files = [path for place in places for path in (walk(place, AUDIO_SUFFIXES) if os.path.isdir(place) else [place])]
     if not files:
         raise FeatstatsError(f"data.augment.noise.path: {noise.path} holds no audio.")

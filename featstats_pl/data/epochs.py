@@ -15,10 +15,10 @@ from featstats_pl.sources.shard import Shard
 class KeptItems:
     """What the filters keep. A cluster is read in one go: a clip, a recording's segments, or an archive."""
 
-    def __init__(self, shards: list[Shard], masks: list[Array | None]) -> None:
-        self.shards, clusters, columns = shards, 0, []
-        for number, (shard, mask) in enumerate(zip(shards, masks, strict=True)):
-            if mask is not None and len(positions := np.flatnonzero(mask)):
+    def __init__(self, masks: dict[Shard, Array]) -> None:
+        self.shards, clusters, columns = list(masks), 0, []
+        for number, (shard, mask) in enumerate(masks.items()):
+            if len(positions := np.flatnonzero(mask)):
                 starts = shard.cluster_starts()
                 own = np.zeros_like(positions) if starts is None else np.searchsorted(starts, positions, "right") - 1
                 columns.append(np.stack([np.full_like(positions, number), positions, clusters + own]).astype(np.int32))

@@ -1,5 +1,6 @@
 """The LightningDataModule."""
 
+import logging
 from collections.abc import Sequence
 
 import torch.distributed
@@ -15,6 +16,8 @@ from featstats_pl.errors import ConfigError
 from featstats_pl.ranks import Ranks
 from featstats_pl.sources.locate import locate
 from featstats_pl.sources.plan import make_plan
+
+log = logging.getLogger(__name__)
 
 _MOST_AUTO_WORKERS = 12  # each holds a pool of batches
 
@@ -54,8 +57,10 @@ class AudioDataModule(LightningDataModule):
                 locate(getattr(data, key), stored=reader.frontend is None, key=f"data.{key}"), reader.wanted
             )
             ranks.require_same({f"data.{key}": plan.inputs["outline"]})
-            masks = survey(reader, plan.shards, ranks, workers=self._workers(), start_method=data.start_method)
-            self._kept[key] = KeptItems(plan.shards, masks)
+            found = survey(reader, plan.shards, ranks, workers=self._workers(), start_method=data.start_method)
+            for skip in found.lost:
+                log.warning("Skipped %s: %s.", skip.place, skip.reason)
+            self._kept[key] = KeptItems(found.kept)
         return self._kept[key]
 
     def _epoch(self) -> int | None:

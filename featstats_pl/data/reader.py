@@ -102,7 +102,7 @@ class Reader:
                 yield event
                 started = time.perf_counter()
         except BadItem as error:
-            lost = self.skip_or_raise(error, task.shard.name, task.shard.name)._replace(whole_shard=True)
+            lost = self._lost(error, task.shard)
         yield End(lost, clock.reading, max(0.0, busy - clock.reading))
 
     def _events(self, task: Task, augment: Augmenter | None, clock: _Clock) -> Iterator[Event]:
@@ -173,15 +173,17 @@ class Reader:
             )
         return Skip(name, place, reason, "damaged")
 
-    def survey(self, shard: Shard) -> Array | None:
-        """For each item, whether the filters keep it. Decodes only where no header gives a length. None: lost."""
+    def _lost(self, error: BadItem, shard: Shard) -> Skip:
+        return self.skip_or_raise(error, shard.name, shard.name)._replace(whole_shard=True)
+
+    def survey(self, shard: Shard) -> Array | Skip:
+        """For each item, whether the filters keep it. Decodes only where no header gives a length."""
         if not self.filters and shard.count is not None:
             return np.ones(shard.count, bool)
         try:
             kept = {item.position: self._is_kept(item) for item in shard.items(self.wanted)}
         except BadItem as error:
-            self.skip_or_raise(error, shard.name, shard.name)
-            return None
+            return self._lost(error, shard)
         return np.array([kept[position] for position in range(len(kept))], bool)
 
     def _is_kept(self, item: Item) -> bool:

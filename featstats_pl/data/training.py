@@ -90,6 +90,7 @@ class _CollateStage:
     epoch: Epoch
     seed: tuple[int, ...] | None  # None: no shuffling
     augmentation: Augmentation | None
+    every_step: bool  # whether utterances are repeated where skips would leave a step without any
 
     def __call__(self, reader: Reader, tasks: NumberedTasks) -> Iterator[Batch]:
         info = get_worker_info()
@@ -105,7 +106,7 @@ class _CollateStage:
         for first in range(0, len(sizes), POOL_BATCHES):
             wanted = sizes[first : first + POOL_BATCHES]
             pool = list(islice(examples, sum(wanted)))
-            while len(pool) < len(wanted) and self.epoch.ranks > 1:
+            while len(pool) < len(wanted) and self.every_step:
                 if (spare := next(spares, None) or next(spares := read(self.epoch.spares()), None)) is None:
                     raise FeatstatsError("No data is left: every utterance was skipped.")
                 pool.append(spare)
@@ -147,7 +148,9 @@ class BatchLoader:
         seed = (self.config.seed, number) if self.shuffled else None
         order = self.kept.order(np.random.default_rng(seed) if seed else None)
         epoch = Epoch(self.kept, order, self.rank, self.ranks, len(self))
-        dataset = SpeechDataset(self.reader, epoch, _CollateStage(epoch, seed, self.augmentation))
+        # A rank that is a step short hangs the others, and Lightning validates only after the last step it expects.
+        every_step = self.ranks > 1 or (self.shuffled and from_trainer is not None)
+        dataset = SpeechDataset(self.reader, epoch, _CollateStage(epoch, seed, self.augmentation, every_step))
         workers, start_method = min(self.workers, len(self)), self.config.start_method
         yield from run_in_workers(
             dataset, workers, start_method=start_method, in_order=True, pinned=torch.cuda.is_initialized()

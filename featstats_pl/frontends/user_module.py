@@ -1,6 +1,7 @@
 """The user's own module as the front end."""
 
 import inspect
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from featstats_pl.arrays import Float32
 from featstats_pl.digests import code_stamp
-from featstats_pl.errors import BadItem, ConfigError
+from featstats_pl.errors import BadItem, ConfigError, FeatstatsError
 from featstats_pl.frontends.base import FrontEnd, weights_digest
 from featstats_pl.frontends.options import ModuleOptions
 from featstats_pl.imports import user_instance
@@ -63,6 +64,7 @@ class UserModule(FrontEnd):
                     "Switch its dither and augmentation off with frontend.init_args."
                 )
             else:
+                self._trial_values = f"{float(short.double().mean()):.4g} {float(short.double().std()):.4g}"
                 return batched, growing[0]
         raise ConfigError(
             f"frontend.class_path: {self.options.class_path} must map a waveform to features with one time axis, "
@@ -81,6 +83,8 @@ class UserModule(FrontEnd):
         try:
             features = self._call(waveform, self._batched)
         except (RuntimeError, ValueError, AssertionError) as error:
+            if re.search("CUDA|cuDNN|out of memory|allocate memory", str(error)):  # not the utterance's fault
+                raise FeatstatsError(f"{self.options.class_path} failed: {str(error).splitlines()[0]}") from None
             if len(waveform) < SHORT_SECONDS * self.options.sample_rate:
                 return waveform.new_empty((0, 0))
             raise BadItem(f"{self.options.class_path} raised {type(error).__name__}: {error}") from None
@@ -98,4 +102,5 @@ class UserModule(FrontEnd):
         return {**super().describe(), "weights": self._weights}
 
     def code_stamp(self) -> str:
-        return code_stamp(type(self.module), self.options.init_args)
+        """With what the trial gave, which also shows a change in code that the module imports."""
+        return f"{code_stamp(type(self.module), self.options.init_args)} {self._trial_values}"

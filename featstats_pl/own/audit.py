@@ -14,10 +14,11 @@ from featstats_pl.arrays import Array
 from featstats_pl.config.schema import DataConfig
 from featstats_pl.errors import ConfigError
 from featstats_pl.own.batches import fingerprint, utterances
+from featstats_pl.own.rebuild import with_generators_moved_on
 from featstats_pl.ranks import Ranks
 
 TRIAL_ITEMS = 64
-_SHARED_BETWEEN_RANKS, _REPEATED_BY_WORKERS = 0.05, 0.5  # shares of the distinct utterances
+_REPEATED_SHARE = 0.05  # of the distinct utterances; real corpora hold a few copies
 _ENDLESS_REPEATS, _ENDLESS_AFTER = 20, 2048
 
 _ALLOW_REPEATS = "If the corpus really holds that many copies, set data.allow_repeats: true."
@@ -48,31 +49,24 @@ class Trial(NamedTuple):
     lengths: list[int]
 
     @classmethod
-    def of(cls, loader: Iterable[Any], data: DataConfig, seed: int) -> "Trial":
+    def of(cls, loader: Iterable[Any], data: DataConfig, seed: int, most: int | None = TRIAL_ITEMS) -> "Trial":
         assert data.batch is not None
         with random_state(seed):
-            found = [(fingerprint(one), len(one)) for one in islice(utterances(loader, data.batch), TRIAL_ITEMS)]
+            found = [(fingerprint(one), len(one)) for one in islice(utterances(loader, data.batch), most)]
         return cls([one[0] for one in found], [one[1] for one in found])
 
 
-def refuse_if_random(first: Trial, second: Trial, *, same_items: bool) -> None:
-    """Two trials under different seeds. With shuffling they may hold different items, which proves nothing."""
-    same_items = same_items or (first.lengths == second.lengths and len(set(first.lengths)) >= 4)
-    if same_items and sorted(first.prints) != sorted(second.prints):
-        raise ConfigError(STILL_RANDOM)
-
-
-def _same_data_on_ranks() -> ConfigError:
-    return ConfigError(
-        "Several ranks read the same data from your loader, so it would count more than once. Split it by rank (in "
-        f"webdataset: nodesplitter=webdataset.split_by_node), or run with trainer.devices=1. {_ALLOW_REPEATS}"
-    )
+def _too_many_repeat(prints: Array) -> bool:
+    counts = np.unique(prints, return_counts=True)[1]
+    return bool((counts > 1).sum() > max(_REPEATED_SHARE * len(counts), len(counts) > 1))
 
 
 def _refuse_shared(of_ranks: list[Array]) -> None:
-    distinct, ranks_each = np.unique(np.concatenate(of_ranks), return_counts=True)
-    if (ranks_each > 1).sum() > max(_SHARED_BETWEEN_RANKS * len(distinct), 1 if len(distinct) > 1 else 0):
-        raise _same_data_on_ranks()
+    if _too_many_repeat(np.concatenate(of_ranks)):
+        raise ConfigError(
+            "Several ranks read the same data from your loader, so it would count more than once. Split it by rank (in "
+            f"webdataset: nodesplitter=webdataset.split_by_node), or run with trainer.devices=1. {_ALLOW_REPEATS}"
+        )
 
 
 class Audit:
@@ -84,9 +78,13 @@ class Audit:
 
     def before(self, loader: Iterable[Any]) -> None:
         """What shows in the first items is refused now, and not after the whole pass."""
-        first, second = (Trial.of(loader, self.data, seed) for seed in (1, 2))
+        first, second = Trial.of(loader, self.data, 1), Trial.of(with_generators_moved_on(loader), self.data, 2)
         if not self.data.allow_random:
-            refuse_if_random(first, second, same_items=self.ranks.size == 1 and len(first.prints) < TRIAL_ITEMS)
+            # With shuffling, the trials may hold different items, which proves nothing until the end.
+            all_there_is = self.ranks.size == 1 and len(first.prints) < TRIAL_ITEMS
+            same_order = first.lengths == second.lengths and len(set(first.lengths)) >= 4
+            if (all_there_is or same_order) and sorted(first.prints) != sorted(second.prints):
+                raise ConfigError(STILL_RANDOM)
             self._trial_prints = first.prints + second.prints
         if not self.data.allow_repeats:
             _refuse_shared(self.ranks.all_gather(np.unique(np.array(first.prints, np.int64))))
@@ -103,7 +101,7 @@ class Audit:
         counts = np.unique(np.array(self._prints), return_counts=True)[1]
         if self.data.allow_repeats or not len(counts):
             return
-        if self.workers > 1 and np.mean(counts > 1) > _REPEATED_BY_WORKERS:
+        if self.workers > 1 and _too_many_repeat(np.array(self._prints)):
             raise ConfigError(
                 f"Your loader's {self.workers} workers read the same data, so it would count more than once. Split it "
                 f"with torch.utils.data.get_worker_info(), or set its workers to 0 with data.stats_args. "

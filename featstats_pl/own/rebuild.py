@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -89,15 +90,26 @@ def training_indices(loader: DataLoader[Any], ranks: Ranks) -> Int64:
     return indices
 
 
-def over_indices(loader: DataLoader[Any], indices: Int64, *, workers: int | None = None) -> DataLoader[Any]:
+def over_indices(loader: DataLoader[Any], indices: Int64, *, trial: bool = False) -> DataLoader[Any]:
+    """A trial gives its batches twice from one worker, so that a generator inside the data set moves on."""
+    workers, times = (min(loader.num_workers, 1), 2) if trial else (loader.num_workers, 1)
     if loader.batch_sampler is not None:
         # A custom batch sampler may bound a batch's size in seconds, which we could exceed.
         size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
-        return _like(loader, loader.dataset, workers=workers, sampler=indices.tolist(), batch_size=size)
+        batches = BatchSampler(indices.tolist(), size, drop_last=False)
+        return _like(loader, loader.dataset, workers=workers, batch_sampler=[*batches] * times if trial else batches)
     with torch.random.fork_rng(devices=[]):
         takes_lists = isinstance(next(iter(loader.sampler), 0), list | tuple)  # the data set makes the batches
     sampler = indices[:, None].tolist() if takes_lists else indices.tolist()
-    return _like(loader, loader.dataset, workers=workers, sampler=sampler, batch_size=None)
+    return _like(loader, loader.dataset, workers=workers, sampler=sampler * times, batch_size=None)
+
+
+def _is_needless(stage: Any) -> bool:
+    """check_empty raises in a worker that has no shard; shuffling before a split gives each worker another order."""
+    import webdataset
+
+    shuffles = isinstance(stage, webdataset.detshuffle) or getattr(stage, "f", None) is webdataset.filters._shuffle
+    return shuffles or stage is webdataset.compat.check_empty
 
 
 def _stage_once(stage: Any) -> Any:
@@ -121,14 +133,25 @@ def one_epoch(loader: Any) -> Any:
     if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset):
         return _like(loader, one_epoch(loader.dataset), batch_size=loader.batch_size)
     if any(cls.__module__ == "webdataset.pipeline" for cls in type(loader).__mro__):
-        import webdataset
-
         loader = copy.copy(loader)
         loader.repetitions, loader.nsamples = 1, -1  # with_epoch and repeat
-        # check_empty raises in a worker that has no shard.
-        loader.pipeline = [
-            _stage_once(stage) for stage in loader.pipeline if stage is not webdataset.compat.check_empty
-        ]
+        loader.pipeline = [_stage_once(stage) for stage in loader.pipeline if not _is_needless(stage)]
+    return loader
+
+
+class _SecondRound(IterableDataset[Any]):
+    def __init__(self, dataset: IterableDataset[Any]) -> None:
+        self.dataset = dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        next(iter(self.dataset), None)
+        return iter(self.dataset)
+
+
+def with_generators_moved_on(loader: Any) -> Any:
+    """Every new worker gets the data set's own random generator in the same state, and so would draw the same."""
+    if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset) and loader.num_workers:
+        return _like(loader, _SecondRound(loader.dataset), batch_size=loader.batch_size)
     return loader
 
 

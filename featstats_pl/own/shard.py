@@ -8,12 +8,13 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
 from featstats_pl.arrays import Array
 from featstats_pl.audio.stream import Audio
 from featstats_pl.config.schema import Config
 from featstats_pl.errors import ConfigError
-from featstats_pl.own.audit import TRIAL_ITEMS, Audit, Trial, refuse_if_random
+from featstats_pl.own.audit import STILL_RANDOM, TRIAL_ITEMS, Audit, Trial
 from featstats_pl.own.batches import utterances
 from featstats_pl.own.rebuild import is_map_style, one_epoch, over_indices, training_indices, workers_of
 from featstats_pl.ranks import Ranks
@@ -50,13 +51,12 @@ def _map_style(loader: Any, config: Config, ranks: Ranks, most: int | None) -> t
     if len(set(ranks.all_gather(len(loader.dataset)))) > 1:
         raise _split_by_rank()
     indices = training_indices(loader, ranks)
-    trial_loader = over_indices(
-        loader, indices[:: max(1, len(indices) // TRIAL_ITEMS)][:TRIAL_ITEMS], workers=min(loader.num_workers, 1)
-    )
     if not data.allow_random:
-        first, second = (Trial.of(trial_loader, data, seed) for seed in (1, 2))
-        refuse_if_random(first, second, same_items=True)
-        if any(theirs != first.prints for theirs in ranks.all_gather(first.prints)):
+        trial = over_indices(loader, indices[:: max(1, len(indices) // TRIAL_ITEMS)][:TRIAL_ITEMS], trial=True)
+        first, second = (Trial.of(trial, data, seed, most=None).prints for seed in (1, 2))
+        if not first[: len(first) // 2] * 2 == first == second:
+            raise ConfigError(STILL_RANDOM)
+        if any(theirs != first for theirs in ranks.all_gather(first)):
             raise _split_by_rank()
     if most is not None:
         indices = np.random.default_rng(data.seed).permutation(indices)[:most]
@@ -77,6 +77,10 @@ def loader_shard(
     """This rank's share. `most` asks for a sample: random where the data set has indices, else its first items."""
     assert config.data.batch is not None
     indices, audit = None, None
+    if isinstance(loader, DataLoader) and type(loader).__iter__ is not DataLoader.__iter__:
+        log.warning(
+            "The pass uses %s's data set and collate function, but not its own __iter__.", type(loader).__name__
+        )
     if is_map_style(loader):
         loader, indices = _map_style(loader, config, ranks, most)
     else:

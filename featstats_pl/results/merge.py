@@ -18,14 +18,18 @@ PARTS = "parts"
 
 
 def _result_folders(folder: Path) -> list[Path]:
-    """Its parts, unless a whole run has finished there since."""
+    """Its parts, unless a newer result there is more than their merge."""
     parts = sorted(path.parent for path in folder.glob(f"{PARTS}/*/{STATS_FILE}"))
     whole = folder / STATS_FILE
     if not parts and (folder / PARTS).is_dir() and not whole.exists():
         raise FeatstatsError(f"No part has finished in {folder / PARTS}.")
-    if parts and whole.exists():
-        newer = whole.stat().st_mtime_ns > max((part / STATS_FILE).stat().st_mtime_ns for part in parts)
-        if newer and Result.load(folder).command != "merge":
+    if (
+        parts
+        and whole.exists()
+        and all(whole.stat().st_mtime_ns > (one / STATS_FILE).stat().st_mtime_ns for one in parts)
+    ):
+        result = Result.load(folder)
+        if result.command != "merge" or result.inputs.get("outline") != Result.load(parts[0]).inputs.get("outline"):
             log.info("%s: using its %s, which is newer than its parts.", folder, STATS_FILE)
             return [folder]
     return parts or [folder]
@@ -59,6 +63,13 @@ class _Corpus:
         if index in self.parts:
             raise FeatstatsError(f"{self.parts[index]} and {folder} overlap: they cover the same data.")
         _check_alike((self.folder, self.result), (folder, result), same_corpus=True)
+        if result.inputs.get("survey") != self.result.inputs.get("survey"):
+            raise FeatstatsError(f"{self.folder} and {folder} could not read the same shards. Run them again.")
+        if result.inputs.get("fingerprint") != self.result.inputs.get("fingerprint"):
+            log.warning(
+                "%s and %s read inputs with other times of change. Unless those were copies, one of them is stale.",
+                *(self.folder, folder),
+            )
         self.parts[index] = folder
         self.result.tally.merge(result.tally)
 

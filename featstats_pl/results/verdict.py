@@ -14,7 +14,8 @@ def check_error_budget(result: Result) -> None:
         return
     lost = sum(skip.whole_shard for skip in bad)
     # How many utterances a lost shard held is not known, so it counts as its share of the shards.
-    lost_share = lost / max(result.inputs.get("shards_read", 0), lost, 1)
+    drawn = result.sample["drawn"] if result.sample and result.sample["method"] == "tolerance" else None
+    lost_share = lost / max(drawn or result.inputs.get("shards", 0), lost, 1)
     tried = tally.items - tally.filtered
     share = lost_share + (1 - lost_share) * (len(bad) - lost) / max(tried, 1)
     if share > budget:

@@ -33,8 +33,8 @@ def refuse_strays(folder: Path, prefix: str, shards: int) -> None:
 class DumpLayout:
     """Where each utterance stands in manifest order, and which output shard that is."""
 
-    def __init__(self, shards: list[Shard], counts: list[int], outputs: int) -> None:
-        self._counts, sizes = dict(zip(shards, counts, strict=True)), Counter[int]()
+    def __init__(self, counts: dict[Shard, int], outputs: int) -> None:
+        self._counts, sizes = counts, Counter[int]()
         for shard, count in self._counts.items():
             sizes[shard.container] += count
         self._container_start, total = {}, 0

@@ -5,9 +5,9 @@ import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from featstats_pl.arrays import Array
 from featstats_pl.data.reader import Task
-from featstats_pl.data.survey import survey
+from featstats_pl.data.survey import Survey, survey
+from featstats_pl.digests import digest
 from featstats_pl.errors import FeatstatsError
 from featstats_pl.ranks import Ranks
 from featstats_pl.results.staging import PRIVATE, writing_to
@@ -21,15 +21,16 @@ from featstats_pl.run.reduce import reduce_tally
 from featstats_pl.run.saved import Journal, SavedProgress
 from featstats_pl.run.selection import draw_utterances, of_dump_part, of_part
 from featstats_pl.stats.marks import FILTERED
+from featstats_pl.stats.tally import Tally
 
 log = logging.getLogger(__name__)
 
 
-def _survey(engine: Engine, *, filtered: bool) -> list[Array | None]:
+def _survey(engine: Engine, *, filtered: bool) -> Survey:
     pipeline, session = engine.pipeline, engine.session
     reader = pipeline.reader if filtered else replace(pipeline.reader, filters={})
     session.progress.begin("Counting utterances", None)
-    masks = survey(
+    found = survey(
         reader,
         pipeline.plan.shards,
         session.ranks,
@@ -37,7 +38,7 @@ def _survey(engine: Engine, *, filtered: bool) -> list[Array | None]:
         start_method=pipeline.config.data.start_method,
     )
     session.progress.end()
-    return masks
+    return found
 
 
 def _check_shared_folder(folder: Path, ranks: Ranks, *, needed: bool) -> None:
@@ -69,18 +70,22 @@ class ExactPass:
         key = self.ranks.broadcast(settings_key(self.engine.pipeline, self.job))
         self.saved = SavedProgress(self.job.folder, key, self.engine.pipeline.reader.skip_bad)
         self.dump: Dump | None = None
-        self._filtered_before_sampling = 0
+        self._before_reading = Tally()  # what the survey drops
 
     def _choose_tasks(self) -> list[Task]:
-        config, part, shards = self.job.config, self.job.part, self.engine.pipeline.plan.shards
-        tasks, most = [Task(shard) for shard in shards], config.stats.max_utterances
-        masks = _survey(self.engine, filtered=bool(most)) if most or self.job.dumping else []
-        if most and (draw := draw_utterances(shards, masks, most, config.data.seed)):
-            tasks, self._filtered_before_sampling = draw.tasks, draw.filtered
-            self.outcome.sample = {"method": "max_utterances", "drawn": most, "of": draw.kept}
+        config, part = self.job.config, self.job.part
+        tasks, most = [Task(shard) for shard in self.engine.pipeline.plan.shards], config.stats.max_utterances
+        if not most and not self.job.dumping:
+            return of_part(tasks, part) if part else tasks
+        masks, self._before_reading.skips = _survey(self.engine, filtered=bool(most))
+        tasks = [Task(shard) for shard in masks]
+        self.outcome.survey = digest([(shard.content, len(mask), int(mask.sum())) for shard, mask in masks.items()])
+        if most and (draw := draw_utterances(masks, most, config.data.seed)):
+            tasks, self.outcome.sample = draw.tasks, {"method": "max_utterances", "drawn": most, "of": draw.kept}
+            self._before_reading.marks.add(f"{FILTERED}before sampling", [], draw.filtered)
         if not self.job.dumping:
             return of_part(tasks, part) if part else tasks
-        layout = DumpLayout(shards, [0 if mask is None else len(mask) for mask in masks], self.job.dump_shards)
+        layout = DumpLayout({shard: len(mask) for shard, mask in masks.items()}, self.job.dump_shards)
         numbers = range(part[0], part[0] + 1) if part else range(self.job.dump_shards)
         self.dump = Dump(layout, numbers, Path(config.output.dir), config.dump.prefix, self.saved.folder)
         self.engine.sums.pieces = self.dump.pieces
@@ -115,12 +120,13 @@ class ExactPass:
         journal = Journal(self.saved, len(tasks), outcome.collect)
         self.engine.run([tasks[number] for number in to_do], journal.add, "Reading")
         journal.close()
-        outcome.tally, outcome.shards_read = reduce_tally(outcome.tally, ranks), len(tasks)
+        outcome.tally = reduce_tally(outcome.tally, ranks)
         if not part or part[0] == 0:
-            outcome.tally.marks.add(f"{FILTERED}before sampling", [], self._filtered_before_sampling)
+            outcome.tally.merge(self._before_reading)
 
         def tidy() -> None:
-            self.saved.tidy(tasks)
+            if not outcome.sample:
+                self.saved.tidy(tasks)
             if self.dump:
                 with writing_to(self.job.folder):
                     self.dump.finish(tasks)

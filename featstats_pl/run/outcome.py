@@ -15,7 +15,7 @@ class Outcome:
 
     tally: Tally = field(default_factory=Tally)
     sample: dict[str, Any] | None = None
-    shards_read: int = 0
+    survey: str | None = None  # a digest of what was found before reading, on which the parts of a job must agree
     dump_files: Callable[[], Files] = dict
     after_publishing: Callable[[], None] = lambda: None
 

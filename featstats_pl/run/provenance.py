@@ -77,7 +77,7 @@ def result_of(outcome: Outcome, pipeline: Pipeline, job: Job) -> Result:
         tally,
         frontend=pipeline.describe_frontend(),
         settings=settings_of(config),
-        inputs={**inputs_of(pipeline), "shards_read": outcome.shards_read},
+        inputs={**inputs_of(pipeline), "survey": outcome.survey},
         axis=pipeline.reader.axis,
         part=job.part and list(job.part),
         sample=outcome.sample,

@@ -72,7 +72,6 @@ class SampledPass:
 
         self.rounds += 1
         self.engine.run(tasks, on_done, f"Sampling, round {self.rounds}")
-        self.outcome.shards_read += len(tasks)
         by_stratum = defaultdict(list)
         for number, moments, place in sorted(
             unit for units in self.engine.session.ranks.all_gather(found) for unit in units

@@ -26,6 +26,7 @@ from featstats_pl.stats.tally import Tally
 
 FORMAT_VERSION = 1
 UNITS = 64  # about this many for a whole plan: a changed shard costs one unit's work again
+_OTHER_SETTINGS_KEPT = 2
 _SYNC_SECONDS = 5.0
 _LENGTH = struct.Struct("<Q")
 
@@ -100,18 +101,20 @@ class SavedProgress:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def tidy(self, tasks: list[Task]) -> None:
-        """After a success: one file with what is still of use. Until then a mistyped run costs no saved work."""
-        old, packed = self._files(), self.folder / "packing"
+        """After a success: one file with what is still of use. A small trial run must not cost a large one's work."""
         with writing_to(self.folder):
-            if old:
-                with open(packed, "wb") as file:
-                    file.writelines(raw for *_, raw in self._usable(tasks))
-                packed.replace(self.folder / f"{uuid.uuid4().hex}.units")
+            others = sorted((one for one in self.folder.parent.glob("*") if one != self.folder), key=os.path.getmtime)
+            for folder in others[:-_OTHER_SETTINGS_KEPT]:
+                shutil.rmtree(folder, ignore_errors=True)
+            old, packed = self._files(), self.folder / "packing"
+            saved = {key for path in old for record, _ in _records(path) for key in record["tasks"]}
+            if not old or len(saved) > 2 * len(tasks):
+                return
+            with open(packed, "wb") as file:
+                file.writelines(raw for *_, raw in self._usable(tasks))
+            packed.replace(self.folder / f"{uuid.uuid4().hex}.units")
             for path in old:
                 path.unlink()
-            for folder in self.folder.parent.glob("*"):
-                if folder != self.folder:
-                    shutil.rmtree(folder, ignore_errors=True)
 
 
 @dataclass

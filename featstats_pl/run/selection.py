@@ -19,20 +19,16 @@ class Draw:
     filtered: int
 
 
-def draw_utterances(shards: list[Shard], masks: list[Array | None], most: int, seed: int) -> Draw | None:
+def draw_utterances(masks: dict[Shard, Array], most: int, seed: int) -> Draw | None:
     """`most` of the kept items, each as likely as any other. None if there are no more than that."""
-    kept = [np.flatnonzero(mask) if mask is not None else np.empty(0, np.int64) for mask in masks]
-    ends = np.cumsum([len(positions) for positions in kept])
-    if ends[-1] <= most:
+    kept = [np.flatnonzero(mask) for mask in masks.values()]
+    ends = np.cumsum([0, *map(len, kept)])
+    if (total := int(ends[-1])) <= most:
         return None
-    chosen = np.sort(np.random.default_rng(seed).choice(ends[-1], most, replace=False))
-    tasks = []
-    for shard, mask, positions, end, own in zip(
-        shards, masks, kept, ends, np.split(chosen, chosen.searchsorted(ends[:-1])), strict=True
-    ):
-        if len(own) or mask is None:  # a lost shard stays in, to be listed as skipped
-            tasks.append(Task(shard, positions[own - (end - len(positions))]))
-    return Draw(tasks, int(ends[-1]), sum(len(mask) for mask in masks if mask is not None) - int(ends[-1]))
+    chosen = np.sort(np.random.default_rng(seed).choice(total, most, replace=False))
+    shares = zip(masks, kept, ends, np.split(chosen, chosen.searchsorted(ends[1:-1])), strict=False)
+    tasks = [Task(shard, positions[own - before]) for shard, positions, before, own in shares if len(own)]
+    return Draw(tasks, total, sum(map(len, masks.values())) - total)
 
 
 def of_part(tasks: list[Task], part: Part) -> list[Task]:
@@ -47,6 +43,6 @@ def of_dump_part(tasks: list[Task], layout: DumpLayout, part: Part) -> list[Task
         places = layout.places(task.shard)
         positions: Int64 = np.arange(len(places)) if task.positions is None else task.positions
         inside = positions[(start <= places[positions]) & (places[positions] < stop)]
-        if len(inside) or (not len(places) and part[0] == 0):
+        if len(inside):
             chosen.append(Task(task.shard, inside))
     return chosen

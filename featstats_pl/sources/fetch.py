@@ -58,19 +58,26 @@ def open_place(place: str) -> Iterator[IO[bytes]]:
         raise Unreadable.from_os_error(error, place) from None
 
 
+def _spilled(stream: IO[bytes]) -> Blob:
+    """Long output or a long download goes through a nameless temporary file."""
+    data = stream.read(READ_WHOLE_BYTES)
+    if len(data) < READ_WHOLE_BYTES:
+        return Blob(data)
+    with tempfile.TemporaryFile() as spill:
+        while data:
+            spill.write(data)
+            if spill.tell() > limits.MEMBER_BYTES:
+                raise BadItem(f"it gives over {limits.MEMBER_BYTES >> 30} GiB")
+            data = stream.read(READ_WHOLE_BYTES)
+        spill.flush()
+        return Blob.from_descriptor(spill.fileno(), 0, spill.tell())
+
+
 def fetch(place: str) -> Blob:
-    """All of its bytes. Long output or a long download goes through a nameless temporary file."""
+    """All of its bytes."""
     if not is_command(place) and not is_url(place):
         return Blob.from_path(place)
     with open_place(place) as stream:
-        data = stream.read(READ_WHOLE_BYTES)
-        if len(data) < READ_WHOLE_BYTES:
-            return Blob(data)
-        with tempfile.TemporaryFile() as spill:
-            while data:
-                spill.write(data)
-                if spill.tell() > limits.MEMBER_BYTES:
-                    raise BadItem(f"it gives over {limits.MEMBER_BYTES >> 30} GiB")
-                data = stream.read(READ_WHOLE_BYTES)
-            spill.flush()
-            return Blob.from_descriptor(spill.fileno(), 0, spill.tell())
+        blob = _spilled(stream)
+    blob.piped = is_command(place)
+    return blob

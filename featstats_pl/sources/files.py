@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 
 from featstats_pl.errors import BadItem, FeatstatsError
 from featstats_pl.sources.entry import Entry, Request, integer
@@ -22,21 +21,14 @@ class FileKind:
     def entries(self, places: list[str], request: Request) -> Iterator[Entry]:
         """From folders, single files and text lists."""
         key = request.source.key if self.store == "safetensors" else None
-        # `speech/*` also matches notes and transcripts, which are not lists.
-        has_data, named = any(has_suffix(place, self.suffixes) for place in places), set(request.source.path)
-        taken: set[tuple[str, str]] = set()  # `speech/**` matches both a folder and its files
-        real_folder = lru_cache(maxsize=1024)(os.path.realpath)
         for place in places:
             if is_url(place) or is_command(place):
                 yield Entry(place, place, self.store, key)
-            elif (is_folder := os.path.isdir(place)) or has_suffix(place, self.suffixes):
-                for path in walk(place, self.suffixes) if is_folder else [place]:
-                    if len(places) > 1:
-                        if (identity := (real_folder(os.path.dirname(path)), os.path.basename(path))) in taken:
-                            continue
-                        taken.add(identity)
-                    yield self._on_disk(path, key)
-            elif place in named or not has_data:
+            elif os.path.isdir(place):
+                yield from (self._on_disk(path, key) for path in walk(place, self.suffixes))
+            elif has_suffix(place, self.suffixes):
+                yield self._on_disk(place, key)
+            else:
                 yield from self._listed(place, request, key)
 
     def _on_disk(self, path: str, key: str | None) -> Entry:
@@ -73,11 +65,11 @@ def npy_entries(places: list[str], request: Request) -> Iterator[Entry]:
         except BadItem:
             yield entry  # reading will name it, or skip it
             continue
-        first, modified = 0, os.stat(entry.path).st_mtime_ns
+        first = 0
         for line, text in lines(lengths_file):
             stop = first + integer(text, "a frame count", lengths_file, line)
             size = frames[first:stop].nbytes + 1
-            yield Entry(f"{entry.id}:{line}", entry.path, "npy", (first, stop), size=size, modified=modified)
+            yield Entry(f"{entry.id}:{line}", entry.path, "npy", (first, stop), size=size)
             first = stop
         if first != len(frames):
             raise FeatstatsError(f"{lengths_file} adds up to {first:,} frames, but {entry.id} has {len(frames):,}.")

@@ -53,6 +53,8 @@ def _chunked_hdf5_rows(file: Any, key: str, first: int, stop: int) -> Array:
 
 
 def _npy_rows(file: Npy, key: str, first: int, stop: int) -> Array:
+    if file.axes > 2:
+        raise BadItem("its features have several channels; split the cut with to_mono()")
     return file.frames[first:stop]
 
 

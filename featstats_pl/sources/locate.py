@@ -8,7 +8,7 @@ from featstats_pl.errors import ConfigError, FeatstatsError, first_few, suggest
 from featstats_pl.redact import redact
 from featstats_pl.sources.detect import detect_type
 from featstats_pl.sources.fetch import is_command
-from featstats_pl.sources.paths import expand, has_suffix, refuse_pipe, walk
+from featstats_pl.sources.paths import data_among, expand, has_suffix, refuse_pipe, walk
 from featstats_pl.sources.remote import is_url
 from featstats_pl.sources.table import SOURCES, SourceType
 
@@ -48,9 +48,10 @@ def _shard_files(places: list[str], kind: SourceType) -> list[str]:
 def _locate(config: SourceConfig, stored: bool, key: str) -> Source:
     if config.type is not None and config.type not in SOURCES:
         raise ConfigError(f"{key}.type: unknown type '{config.type}'. {suggest(config.type, SOURCES)}")
-    places = expand(config.path)
-    name = config.type or _detected(places, stored, key)
+    matches = expand(config.path)
+    name = config.type or _detected([place for found in matches for place in found], stored, key)
     kind = SOURCES[name]
+    places = [place for found in matches for place in (found if kind.manifest else data_among(found, kind.suffixes))]
     for option in config.model_dump(exclude_defaults=True).keys() - {"path", "type", "name", *kind.options}:
         raise ConfigError(f"{key}.{option}: a {name} source has no such option. It has: {first_few(kind.options)}.")
     if kind.stored != stored:
@@ -63,12 +64,9 @@ def _locate(config: SourceConfig, stored: bool, key: str) -> Source:
     for place in places:
         if is_command(place):
             refuse_pipe(config, f"{key}.path")
-        if (
-            (is_url(place) or is_command(place))
-            and not kind.shard
-            and not (kind.files and has_suffix(place, kind.suffixes))
-        ):
-            raise ConfigError(f"{key}.path: a manifest or folder must be local, but this is {redact(place)}.")
+        fetchable = kind.shard or (not kind.stored and kind.files and has_suffix(place, kind.suffixes))
+        if (is_url(place) or is_command(place)) and not fetchable:
+            raise ConfigError(f"{key}.path: this {name} source must be local, but is {redact(place)}.")
     shown = config.name or redact(first_few(config.path, 1))
     return Source(config, shown, name, _shard_files(places, kind) if kind.shard else places)
 

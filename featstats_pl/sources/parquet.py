@@ -11,7 +11,8 @@ from featstats_pl.audio.decode import open_audio
 from featstats_pl.audio.stream import Audio
 from featstats_pl.errors import BadItem, ConfigError
 from featstats_pl.imports import optional
-from featstats_pl.sources.fetch import open_place
+from featstats_pl.sources.fetch import fetch, is_command, open_place
+from featstats_pl.sources.remote import is_url
 from featstats_pl.sources.shard import SPEAKER_FIELDS, TEXT_FIELDS, Item, Shard, Wanted, first_field
 
 _BATCH_ROWS = 16
@@ -37,7 +38,9 @@ class ParquetShard(Shard):
         if data is None and not path:
             raise BadItem("its row holds no audio")
         beside = os.path.join(os.path.dirname(self.place), path or "")
-        return open_audio(Blob.from_path(beside) if data is None else Blob(data))
+        if data is not None:
+            return open_audio(Blob(data))
+        return open_audio(fetch(beside) if is_url(self.place) and not is_command(beside) else Blob.from_path(beside))
 
     def _rows(self, wanted: Wanted) -> Iterator[tuple[Any, dict[str, Any], int]]:
         """(audio cell, the other cells, rows in the file)."""

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from braceexpand import braceexpand
 
@@ -23,6 +24,7 @@ AUDIO_SUFFIXES = tuple(
     "caf w64 rf64 wv ape".split()
 )
 _CHECKED_FOR_CONFLICT = 1000
+_MOST_BRACES = 64
 
 
 def has_suffix(place: str, suffixes: tuple[str, ...]) -> bool:
@@ -34,17 +36,18 @@ def is_companion(path: str) -> bool:
     return path.rpartition("/")[2].startswith("._") or "__MACOSX/" in path
 
 
+def _brace_count(pattern: str) -> float:
+    """At least as many as it expands to, found without expanding it."""
+    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)
+    if pattern.count("{") > _MOST_BRACES or any(len(end) > 18 for ends in ranges for end in ends):
+        return math.inf
+    sizes = [abs(int(last) - int(first)) + 1 for first, last in ranges]
+    sizes += [abs(ord(last) - ord(first)) + 1 for first, last in re.findall(r"\{(\D)\.\.(\D)", pattern)]
+    return math.prod(sizes + [group.count(",") + 1 for group in pattern.split("{")[1:]])
+
+
 def _expand_braces(pattern: str) -> list[str]:
-    ranges = re.findall(r"\{(-?\d{1,30})\.\.(-?\d{1,30})", pattern)
-    count = math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges)
-    count *= math.prod(group.count(",") + 1 for group in pattern.split("{")) * 58 ** len(
-        re.findall(r"\{\D\.\.", pattern)
-    )
-    if (
-        count > limits.BRACE_EXPANSION
-        or pattern.count("{") > limits.YAML_DEPTH
-        or re.search(r"\d{31}\.\.|\.\.-?\d{31}", pattern)
-    ):
+    if _brace_count(pattern) > limits.BRACE_EXPANSION:
         raise ConfigError(f"{redact(pattern):.200} expands to over {limits.BRACE_EXPANSION:,} paths.")
     try:
         return list(braceexpand(pattern, escape=False))
@@ -52,23 +55,34 @@ def _expand_braces(pattern: str) -> list[str]:
         raise ConfigError(f"{redact(pattern)} has a brace without its partner.") from None
 
 
-def expand(patterns: list[str]) -> list[str]:
-    """Brace ranges and globs to places, in order. Every local one exists."""
-    places, missing = [], []
-    for pattern in map(os.path.expanduser, patterns):
-        for place in _expand_braces(pattern) if "{" in pattern and not os.path.exists(pattern) else [pattern]:
-            if is_command(place):
-                found = [place]
-            elif remote.is_url(place):
-                found = remote.glob(place) if "*" in place.partition("?")[0] else [place]
-            else:
-                found = [place] if os.path.exists(place) else sorted(glob.glob(place, recursive=True))
-                found = [path for path in found if path == place or not is_companion(path)]
-            places += found
-            missing += [] if found else [redact(place)]
-    if missing:
+def _matches(place: str) -> list[str]:
+    if is_command(place) or os.path.exists(place):
+        return [place]
+    if remote.is_url(place):
+        return remote.glob(place) if "*" in place.partition("?")[0] else [place]
+    return sorted(path for path in glob.glob(place, recursive=True) if not is_companion(path))
+
+
+def expand(patterns: list[str]) -> list[list[str]]:
+    """Brace ranges and globs to places, in order: a list for each path or glob. Every local one exists."""
+    globs = [
+        place
+        for pattern in map(os.path.expanduser, patterns)
+        for place in (_expand_braces(pattern) if "{" in pattern and not os.path.exists(pattern) else [pattern])
+    ]
+    matches = [_matches(place) for place in globs]
+    if missing := [redact(place) for place, found in zip(globs, matches, strict=True) if not found]:
         raise FeatstatsError(f"Input not found: {first_few(missing)}. Paths are relative to {os.getcwd()}.")
-    return places
+    return matches
+
+
+def data_among(matches: list[str], suffixes: tuple[str, ...]) -> list[str]:
+    """One glob's matches, less notes beside the data (`speech/*`) and what a matched folder holds (`speech/**`)."""
+    if len(matches) == 1:
+        return matches
+    folders = {os.path.normpath(path) for path in matches if os.path.isdir(path)}
+    data = [path for path in matches if has_suffix(path, suffixes) or os.path.normpath(path) in folders] or matches
+    return [path for path in data if not folders or folders.isdisjoint(map(str, PurePath(path).parents))]
 
 
 def walk(folder: str, suffixes: tuple[str, ...], visited: set[tuple[int, int]] | None = None) -> Iterator[str]:
@@ -91,6 +105,8 @@ def walk(folder: str, suffixes: tuple[str, ...], visited: set[tuple[int, int]] |
             yield from walk(prefix + name, suffixes, visited)
         elif name.lower().endswith(suffixes):
             yield prefix + name
+        elif "." not in name and not os.path.exists(prefix + name):  # most likely a folder on a mount that is gone
+            raise FeatstatsError(f"{prefix + name} is a link to nothing. Restore what it points to, or remove it.")
 
 
 def refuse_pipe(source: SourceConfig, where: str) -> None:
@@ -121,7 +137,7 @@ class Resolver:
             return path
         if self._checks_left:
             self._look_for(path, line)
-        return os.path.normpath(self._base + path) if path.startswith("./") else self._base + path
+        return self._base + path.removeprefix("./")
 
     def _look_for(self, path: str, line: int) -> None:
         holders = [base for base in self._bases if os.path.exists(base + path)]

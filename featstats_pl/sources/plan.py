@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from featstats_pl.digests import digest, hash64
 from featstats_pl.errors import BadItem, ConfigError, FeatstatsError, first_few
 from featstats_pl.redact import redact
 from featstats_pl.sources import remote
-from featstats_pl.sources.entry import Request
+from featstats_pl.sources.entry import Entry, Request
 from featstats_pl.sources.fetch import is_command
 from featstats_pl.sources.listing import Listing, smallest
 from featstats_pl.sources.locate import Source
@@ -64,14 +65,33 @@ def _file_shards(source: Source) -> list[Shard]:
     return [source.kind.shard(source.config, fields) for batch in described for fields in batch]
 
 
+def _with_times(entries: Iterator[Entry]) -> Iterator[Entry]:
+    """Extracting features again rewrites their store, but leaves its manifest the same to the byte."""
+
+    @lru_cache(maxsize=4096)
+    def modified(path: str) -> int:
+        try:
+            return os.stat(path).st_mtime_ns
+        except (OSError, ValueError):
+            return 0
+
+    for entry in entries:
+        entry.modified = entry.modified or modified(entry.path)
+        yield entry
+
+
 def _listings(source: Source, wanted: Wanted, spool: Spool) -> Iterator[Listing]:
     kind, request = source.kind, Request(source.config, wanted)
+
+    def listing(name: str, entries: Iterator[Entry]) -> Listing:
+        return Listing(printable(redact(name)), _with_times(entries) if kind.stored else entries, spool, wanted)
+
     if kind.files:
         name = source.places[0] if len(source.places) == 1 else first_few(source.config.path, 1)
-        yield Listing(printable(redact(name)), kind.files(source.places, request), spool, wanted)
+        yield listing(name, kind.files(source.places, request))
     elif kind.manifest:
         for place in source.places:
-            yield Listing(printable(place), kind.manifest(place, request), spool, wanted)
+            yield listing(place, kind.manifest(place, request))
 
 
 def _warn_of_repeats(listings: list[Listing], files: list[Shard]) -> None:

@@ -39,11 +39,16 @@ def _file_system(url: str) -> Any:
         raise ConfigError(f"{redact(url)}: only {', '.join(f'{name}://' for name in _LIBRARIES)} can be read.")
     library = optional(_LIBRARIES[scheme], f"Reading {scheme}://")
     if not _is_http(url):
-        if "@" in urlsplit(url).netloc:
+        if re.match(r"\w+://[^/]*[:@]", url):
             raise ConfigError(f"{redact(url)}: give credentials through the environment, not in the URL.")
         return fsspec.filesystem(scheme)
     timeout = library.ClientTimeout(total=None, sock_connect=30, sock_read=60)
-    client = {"timeout": timeout, "auto_decompress": False, "headers": {"Accept-Encoding": "identity"}}
+    client = {
+        "timeout": timeout,
+        "trust_env": True,
+        "auto_decompress": False,
+        "headers": {"Accept-Encoding": "identity"},
+    }
     # A signed URL breaks if it is quoted again.
     return fsspec.filesystem(scheme, client_kwargs=client, encoded="?" in url and "@" not in url)
 

@@ -39,6 +39,7 @@ def as_frames(tensor: Array) -> Array:
 class Npy(NamedTuple):
     frames: Array
     blob: Blob
+    axes: int  # before flattening
 
 
 @lru_cache(maxsize=4096)  # NumPy's parser takes as long as summing a short utterance
@@ -64,7 +65,7 @@ def open_npy(path: str) -> Npy:
             f"truncated or damaged: shape {list(shape)} takes {size:,} bytes, and {len(blob) - start:,} are there"
         )
     tensor = np.frombuffer(blob.data, dtype, offset=start).reshape(shape, order="F" if fortran_order else "C")
-    return Npy(as_frames(tensor), blob)
+    return Npy(as_frames(tensor), blob, tensor.ndim)
 
 
 def read_npy(file: Npy, rows: tuple[int, int] | None) -> Iterator[Array]:

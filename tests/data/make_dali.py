@@ -1,12 +1,12 @@
-"""Writes dali.npz: NVIDIA DALI's features for a signal made here. Needs the bench extra; run it from the root."""
+"""Writes dali.npz: NVIDIA DALI's features for a signal made here. Needs the bench extra.
 
-import sys
+From the project's root: PYTHONPATH=.:tests python tests/data/make_dali.py
+"""
+
 from pathlib import Path
 
 import numpy as np
 from nvidia.dali import __version__, fn, pipeline_def
-
-sys.path[:0] = [".", "tests"]
 from samples import on_grid, speech
 
 from benchmarks.peers import dali_features
