@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import soxr
-import torch
 
 from featstats_pl.arrays import Float32
 from featstats_pl.errors import BadItem
@@ -34,6 +33,8 @@ def _sinc_resampler(rate: int, new_rate: int) -> Any:
 
 
 def _with_torchaudio(blocks: Iterable[Float32], rate: int, new_rate: int) -> Iterator[Float32]:
+    import torch  # so that listing and decoding do without it
+
     # The filter repeats every `period` input samples, so a stretch that starts on a multiple gives the same values.
     period, new_period = (value // math.gcd(rate, new_rate) for value in (rate, new_rate))
     if period * new_period > _LARGEST_SINC_KERNEL:

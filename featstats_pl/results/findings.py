@@ -52,7 +52,7 @@ def _digital_silence(result: Result) -> Iterator[Finding]:
             "Digital silence",
             f"{share:.1%} of the frames lie at the log floor. They lower the means and raise the variances, "
             "and dither lifts them in training, which then sees very different values.",
-            "Trim or remove the silence, or raise frontend.log_floor to the dither's level for both training and the pass.",
+            "Trim or remove the silence, or raise frontend.log_floor to the dither's level, in training too.",
             tally.marks.examples.get(marks.SILENT, []),
         )
 

@@ -16,7 +16,7 @@ from featstats_pl.stats.tally import Tally
 
 SILENT_SHARE = 0.05  # of an utterance's frames
 # Telephone audio ends at 4 kHz. In wideband speech the louder frames fall far less than this across that edge.
-BELOW_EDGE_HZ, ABOVE_EDGE_HZ, NARROWBAND_DROP_DB = (2400, 3400), (4600, 7000), 28.0
+BELOW_EDGE_HZ, ABOVE_EDGE_HZ, NARROWBAND_DROP_DB = (2400, 3400), (4600, 7000), 35.0
 
 
 class Summed(NamedTuple):
