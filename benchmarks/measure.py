@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,9 +38,9 @@ class Bench:
     def result(self) -> dict:
         return json.loads((self.out / "stats.json").read_text())
 
-    def fastest(self, *commands: list[str]) -> list[float]:
+    def fastest(self, *commands: list[str], clock: Callable[[list[str]], float] | None = None) -> list[float]:
         """Wall seconds of each. They take turns, so that a slow spell of the machine hits all alike."""
-        rounds = [[seconds(command) for command in commands] for _ in range(self.repeats)]
+        rounds = [[(clock or seconds)(command) for command in commands] for _ in range(self.repeats)]
         return [min(times) for times in zip(*rounds, strict=True)]
 
 

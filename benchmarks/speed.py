@@ -1,8 +1,11 @@
-"""Speed and memory. A rate is the wall time of a corpus less that of a tenth of it, over the hours between."""
+"""Speed and memory. A rate is the wall time for a corpus less that for a tenth of it, over the hours between."""
 
 import json
 import os
+import shutil
 import sys
+import time
+from functools import partial
 
 import numpy as np
 
@@ -31,16 +34,25 @@ def _peer(bench: Bench, name: str, kind: str) -> list[list[str]]:
         return [sys.executable, "-m", "benchmarks.peers", name, str(setting), str(folder), str(out)]
 
     def trial(setting: int) -> float:
-        seconds(command(setting, bench.hours / 10))
-        return _peer_result(bench)["seconds"]
+        return _after_imports(bench, command(setting, bench.hours / 10))
 
     best = min(range(len(PEERS[name][1])), key=trial)
     return [command(best, bench.hours / 10), command(best, bench.hours)]
 
 
+def _after_imports(bench: Bench, command: list[str]) -> float:
+    """Imports take seconds, and vary by more than some whole passes take, so the clock starts after them."""
+    if "fit" not in command:
+        seconds(command)
+        return _peer_result(bench)["seconds"]
+    shutil.rmtree(bench.out, ignore_errors=True)
+    seconds(command)
+    return time.time() - (bench.out / ".featstats/lock").stat().st_mtime  # made before anything is listed
+
+
 def _rates(bench: Bench, *pairs: list[list[str]]) -> list[float]:
     """Seconds for each added hour."""
-    times = bench.fastest(*(command for pair in pairs for command in pair))
+    times = bench.fastest(*(command for pair in pairs for command in pair), clock=partial(_after_imports, bench))
     return [(whole - tenth) / (0.9 * bench.hours) for tenth, whole in zip(times[::2], times[1::2], strict=True)]
 
 
@@ -103,8 +115,8 @@ def growth(bench: Bench) -> None:
         "One 10-hour WAV, resampled": bench.fit({"path": long_recording(bench.data, "wav", 10)}, "hifigan"),
     }
     header("Run", "Wall time, s", "Peak memory, MB")
-    for (name, command), time in zip(runs.items(), bench.fastest(*runs.values()), strict=True):
-        row(name, f"{time:.1f}", f"{peak_megabytes(command):.0f}")
+    for (name, command), wall in zip(runs.items(), bench.fastest(*runs.values()), strict=True):
+        row(name, f"{wall:.1f}", f"{peak_megabytes(command):.0f}")
 
 
 def startup(bench: Bench) -> None:
@@ -116,8 +128,8 @@ def startup(bench: Bench) -> None:
         "fit on one clip": bench.fit(one_clip, "caiman"),
     }
     header("Command", "Wall time, s")
-    for name, time in zip(runs, bench.fastest(*runs.values()), strict=True):
-        row(name, f"{time:.2f}")
+    for name, wall in zip(runs, bench.fastest(*runs.values()), strict=True):
+        row(name, f"{wall:.2f}")
 
 
 PARTS = {"peers": peers, "stored": stored, "layouts": layouts, "growth": growth, "startup": startup}

@@ -1,0 +1,132 @@
+"""The manual stays in step with the code, and its examples run."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+from running import ROOT, Running, cli, start_python, stats
+
+from featstats_pl import limits
+from featstats_pl.config import schema
+from featstats_pl.config.inherited import INHERITED
+from featstats_pl.config.load import load_config
+from featstats_pl.formats.table import FORMATS
+from featstats_pl.frontends.options import FORMS
+from featstats_pl.frontends.presets import PRESETS
+from featstats_pl.sources.table import SOURCES
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SECTIONS = {
+    "data": schema.DataConfig,
+    "data.augment": schema.Augment,
+    "stats": schema.StatsConfig,
+    "output": schema.OutputConfig,
+    "dump": schema.DumpConfig,
+    "trainer": schema.TrainerConfig,
+}
+INLINE = {
+    "data.augment.speed": schema.Speed,
+    "data.augment.trim_silence": schema.TrimSilence,
+    "data.augment.noise": schema.Noise,
+    "data.augment.spec_augment": schema.SpecAugmentConfig,
+    "data.batch": schema.BatchConfig,
+    "stats.tokens": schema.TokensConfig,
+}
+
+
+def rows(page, after=""):
+    """A table's rows, by the name in their first cell."""
+    found = re.findall(r"^\| `([^`]+)`[^|]*\|(.*)\|$", PAGES[page].read_text().split(after or "\0")[-1], re.MULTILINE)
+    return {name: [cell.strip() for cell in rest.split("|")] for name, rest in found}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+def test_the_config_reference_has_every_key_with_its_default():
+    documented = rows("config.md", "## Keys")
+    fields = {f"{name}.{key}": field for name, model in SECTIONS.items() for key, field in model.model_fields.items()}
+    assert set(documented) == {*fields, *INHERITED, "frontend"} - set(SECTIONS)
+    for key in documented.keys() & fields.keys():
+        default = None if fields[key].default_factory else fields[key].default
+        assert yaml.safe_load(documented[key][0].strip("`")) == (None if default == "" else default), key
+    for key, model in INLINE.items():
+        named = {
+            name: float(value) if value else None
+            for name, value in re.findall(r"`(\w+)` ?(-?[\d.]*\d)?", documented[key][1])
+        }
+        assert named == {n: None if f.is_required() else f.default for n, f in model.model_fields.items()}, key
+
+
+def test_every_source_preset_option_format_and_limit_is_documented():
+    options = {name: set(re.findall(r"`(\w+)`", cells[1])) for name, cells in rows("sources.md").items()}
+    assert options == {name: set(kind.options) for name, kind in SOURCES.items()}
+    assert set(rows("formats.md")) == set(FORMATS) and set(PRESETS) <= set(rows("frontends.md"))
+    for option in {option for form in FORMS.values() for option in form.model_fields}:
+        assert re.search(rf"\b{option}\b", PAGES["frontends.md"].read_text()), option
+    for name in (
+        "LINE_CHARACTERS",
+        "DECODED_HOURS",
+        "BRACE_EXPANSION",
+        "YAML_DEPTH",
+        "YAML_ALIAS_NODES",
+        "FEATURE_WIDTH",
+    ):
+        assert f"| {getattr(limits, name):,} " in PAGES["limits.md"].read_text(), name
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere_and_configs_load(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists(), target
+        if anchor:
+            assert anchor in [
+                title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            ]
+    for block in blocks(page, "yaml"):
+        load_config(yaml.safe_load(block))
+
+
+@pytest.fixture
+def checkout():
+    Path("examples").mkdir()
+    for name in ("configs", "examples/speech", "examples/make_inputs.py"):
+        Path(name).symlink_to(ROOT / name)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "rnnt.md",
+        "latents.md",
+        "tokens.md",
+        "report.md",
+        "clusters.md",
+        pytest.param("dumps.md", marks=pytest.mark.downloads),
+    ],
+)
+def test_the_commands_run(checkout, page):
+    for line in "".join(blocks(page, "bash")).splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        (start_python(*arguments).wait() if program == "python" else cli(*arguments)).ok()
+    assert 18 in [stats(path.parent)["utterances"] for path in Path("stats").rglob("stats.json")]
+
+
+def run_block(code):
+    exec(code, {})
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_python_runs(checkout, page):
+    cli("fit", "--config", "configs/stats.yaml", "output.report=false").ok()
+    assert set(stats("stats")) == set(
+        re.findall(
+            r"`(\w+)`", "".join(re.findall(r"^\|[^|]*", PAGES["result.md"].read_text().split("## stats.json")[1], re.M))
+        )
+    )
+    for code in blocks(page, "python"):
+        Running(run_block, [code]).wait().ok()
