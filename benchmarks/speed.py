@@ -94,7 +94,6 @@ def layouts(bench: Bench) -> None:
     variants = {
         "FLAC files": files,
         "FLAC shards": _ours(bench, "shards", "caiman"),
-        "FLAC files, output.report=false": _ours(bench, "flac", "caiman", "output.report=false"),
         "FLAC files, one core": [["taskset", "-c", str(cores[0]), *command] for command in files],
     }
     if len(cores) > 2:
@@ -103,6 +102,25 @@ def layouts(bench: Bench) -> None:
     rates = _rates(bench, *variants.values())
     for name, rate in zip(variants, rates, strict=True):
         row(name, f"{rate:.3f}", f"{rate / rates[0]:.2f}x")
+
+
+def report(bench: Bench) -> None:
+    """Too small to see between whole runs, so the two ways of summing take turns on each shard, in one process."""
+    from featstats_pl.config.load import load_config
+    from featstats_pl.data.pipeline import Pipeline
+    from featstats_pl.data.reader import Task
+    from featstats_pl.run.summing import Sums
+
+    header("Input", "CPU time that collecting for the report adds")
+    for kind in ("shards", "wav"):
+        pipeline = Pipeline(load_config({"data": {"sources": [corpus(bench.data, kind, 2)]}, "frontend": "caiman"}))
+        times = np.zeros((9, len(pipeline.plan.shards), 2))
+        for repeat, number, profiled in np.ndindex(times.shape):
+            started = time.process_time()
+            list(Sums(None, bool(profiled))(pipeline.reader, [(0, Task(pipeline.plan.shards[number]))]))
+            times[repeat, number, profiled] = time.process_time() - started
+        plain, with_report = np.median(times, axis=0).sum(axis=0)
+        row("FLAC shards" if kind == "shards" else "WAV files", f"{with_report / plain - 1:.1%}")
 
 
 def growth(bench: Bench) -> None:
@@ -132,4 +150,4 @@ def startup(bench: Bench) -> None:
         row(name, f"{wall:.2f}")
 
 
-PARTS = {"peers": peers, "stored": stored, "layouts": layouts, "growth": growth, "startup": startup}
+PARTS = {"peers": peers, "stored": stored, "layouts": layouts, "report": report, "growth": growth, "startup": startup}

@@ -81,6 +81,7 @@ def publish(
 
     `extras` gives more files that belong to this result. `shards` go in with them, but no later run removes those.
     """
+    kept = folder / REFUSED
     try:
         with staged(folder) as staging:
             if result.part is None:
@@ -94,16 +95,12 @@ def publish(
                 raise Refused(f"The vocabulary {vocabulary} would be overwritten. Use another output.dir.")
             outdated = set(_ours(folder)) - set(written) - inputs
             ours = [name for name in written if name not in (shards or {})]
-            _commit(staging, ours, [*sorted(outdated), *_of_refused(folder / REFUSED)])
+            _commit(staging, ours, [*sorted(outdated), *_of_refused(kept)])
     except Refused as refusal:
         _keep_refused(result, folder)
-        advice = (
-            ""
-            if result.tally.moments is None
-            else f" For another format: featstats export {folder / REFUSED} --formats NAME"
-        )
-        raise FeatstatsError(f"{refusal} The result is kept in {folder / REFUSED}.{advice}") from None
-    for empty in (folder / REFUSED / PRIVATE, folder / REFUSED):
+        advice = f" For another format: featstats export {kept} --formats NAME" if result.tally.moments else ""
+        raise FeatstatsError(f"{refusal} The result is kept in {kept}.{advice}") from None
+    for empty in (kept / PRIVATE, kept):
         with suppress(OSError):
             empty.rmdir()
     return written

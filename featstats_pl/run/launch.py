@@ -4,7 +4,8 @@ import signal
 import subprocess
 import time
 import uuid
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -52,41 +53,45 @@ def _explained(error: RuntimeError) -> Exception:
     return error
 
 
+@contextmanager
+def _joined(run: LightningRun, progress: Progress, watchdog: Watchdog) -> Iterator[Ranks]:
+    """Start and meet the other ranks. On leaving, all wait until rank 0 has written."""
+    children = run.start_ranks()
+    watchdog.children, watchdog.checks = children, [lambda: _ended_early(children, run.layout.rank)]
+    run.meet()
+    ranks = Ranks.of_this_job()
+    if ranks.size == 1:
+        yield ranks
+        return
+    peers = Peers(run.layout, ranks.broadcast(uuid.uuid4().hex), progress, watchdog)
+    ranks.barrier()
+    peers.start()
+    yield ranks
+    ranks.barrier()
+    watchdog.checks = []
+    peers.stop()
+    ranks.barrier()
+    torch.distributed.destroy_process_group()
+    for child in children:
+        child.wait()
+
+
 def launch(job: Job, watchdog: Watchdog) -> None:
     config = job.config
     layout = resolve_layout(config.trainer, 0 if config.trainer.accelerator == "cpu" else torch.cuda.device_count())
-    data, progress = PassDataModule(config), Progress(shown=layout.rank == 0)
+    data, progress, is_first = PassDataModule(config), Progress(shown=layout.rank == 0), layout.rank == 0
     watchdog.before_message = progress.end
     torch.set_num_threads(allowed_cores(layout.local_size))
-    with ExitStack() as stack:
-        if config.data.class_path:
-            user_object(config.data.class_path, "data.class_path")
-        _ = data.pipeline.sources, data.pipeline.frontend
-        if layout.rank == 0:
-            if job.dumping:
-                refuse_strays(Path(config.output.dir), config.dump.prefix, job.dump_shards)
-            stack.enter_context(claimed(job.folder))
-        run = LightningRun(layout, data)
-        children = run.start_ranks()
-        watchdog.children, watchdog.checks = children, [lambda: _ended_early(children, layout.rank)]
-        try:
-            run.meet()
-            ranks = Ranks.of_this_job()
-            peers = Peers(layout, ranks.broadcast(uuid.uuid4().hex), progress, watchdog) if ranks.size > 1 else None
-            ranks.barrier()
-            if peers:
-                peers.start()
-            session = Session(
-                ranks, run.device, layout.local_size, layout.local_rank == 0, run.loop, progress, run.trainer
-            )
-            run_stats_pass(data.pipeline, session, job)
-            ranks.barrier()
-            watchdog.checks = []
-            if peers:
-                peers.stop()
-                ranks.barrier()
-                torch.distributed.destroy_process_group()
-        except RuntimeError as error:
-            raise _explained(error) from None
-        for child in children:
-            child.wait()
+    # What is wrong with these is said once, before other ranks are started.
+    if config.data.class_path:
+        user_object(config.data.class_path, "data.class_path")
+    _ = data.pipeline.sources, data.pipeline.frontend
+    if job.dumping and is_first:
+        refuse_strays(Path(config.output.dir), config.dump.prefix, job.dump_shards)
+    run = LightningRun(layout, data)
+    try:
+        with claimed(job.folder) if is_first else nullcontext(), _joined(run, progress, watchdog) as ranks:
+            on_node = layout.local_size, layout.local_rank == 0
+            run_stats_pass(data.pipeline, Session(ranks, run.device, *on_node, run.loop, progress, run.trainer), job)
+    except RuntimeError as error:
+        raise _explained(error) from None

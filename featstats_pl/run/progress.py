@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-_FIRST_LINE_SECONDS, _LINE_SECONDS = 5.0, 30.0
+_FIRST_LINE_SECONDS, _LINE_SECONDS = 2.0, 30.0
 
 
 class Progress:

@@ -75,7 +75,7 @@ STORES = {
     "audio": Store(_open_recording, _read_audio),
     "wave_archive": Store(_open_wave_archive, _read_audio),
     "npy": _features(tensors.open_npy, tensors.read_npy),
-    "safetensors": _features(tensors.open_safetensors, tensors.read_safetensors),
+    "safetensors": _features(fetch, tensors.read_safetensors),
     "kaldi_matrix": _features(fetch, kaldi_matrix.read_matrix),
     "absent": _features(_no_features, tensors.read_npy),
     **{name: _features(store.open, store.read_cut) for name, store in lhotse_stores.LHOTSE_STORES.items()},

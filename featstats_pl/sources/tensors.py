@@ -8,15 +8,21 @@ from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+import orjson
 
 from featstats_pl import limits
 from featstats_pl.arrays import Array
 from featstats_pl.audio.blob import Blob
-from featstats_pl.errors import BadItem, Unreadable, first_few
+from featstats_pl.errors import BadItem, first_few
 from featstats_pl.sources.fetch import fetch
 
 BLOCK_VALUES = 1 << 20
+_LONGEST_HEADER = 100 << 20  # the format's own limit
+_SAFETENSORS_TYPES = {
+    "BF16": "<f2",
+    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+    **{f"{sign}{bits}": f"<{sign.lower()}{bits // 8}" for sign in "IU" for bits in (8, 16, 32, 64)},
+}
 
 
 def block_frames(width: int) -> int:
@@ -77,25 +83,33 @@ def read_npy(file: Npy, rows: tuple[int, int] | None) -> Iterator[Array]:
         file.blob.release()
 
 
-def open_safetensors(path: str) -> Any:
+def _safetensors_header(blob: Blob) -> tuple[dict[str, Any], int]:
+    """(the tensors by name, where their data starts). The library takes longer to open a file than we to sum it."""
+    start = 8 + int.from_bytes(blob.read(0, 8), "little")
+    header = orjson.loads(blob.read(8, min(start - 8, _LONGEST_HEADER)))
+    header.pop("__metadata__", None)
+    end = 0
+    for first, stop in sorted(tensor["data_offsets"] for tensor in header.values()):
+        end = stop if first == end else -1
+    if start + end != len(blob):
+        raise ValueError("its tensors do not cover the file")
+    return header, start
+
+
+def read_safetensors(blob: Blob, key: str) -> Iterator[Array]:
     try:
-        return safe_open(path, framework="pt")
-    except OSError as error:
-        raise Unreadable.from_os_error(error, path) from None
-    except SafetensorError as error:
+        header, start = _safetensors_header(blob)
+        if key not in header:
+            raise BadItem(f"it has no tensor '{key}'. Set the source's key to one of: {first_few(header, 20)}")
+        kind, shape, (first, stop) = (header[key][name] for name in ("dtype", "shape", "data_offsets"))
+        if kind not in _SAFETENSORS_TYPES:
+            raise BadItem(f"its tensor is of type {kind}, not one of {', '.join(_SAFETENSORS_TYPES)}")
+        values = np.frombuffer(blob.data[start + first : start + stop], _SAFETENSORS_TYPES[kind])
+        if values.size != math.prod(shape):
+            raise ValueError("the shape does not fit the data")
+        frames = as_frames(values.reshape(shape))
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise BadItem(f"truncated, damaged or not a safetensors file ({error})") from None
-
-
-def read_safetensors(file: Any, key: str) -> Iterator[Array]:
-    if key not in (keys := file.keys()):
-        raise BadItem(f"it has no tensor '{key}'. Set the source's key to one of: {first_few(keys, 20)}")
-    tensor = file.get_tensor(key)
-    if not tensor.is_floating_point() or tensor.ndim < 2:
-        tensor = tensor.double() if tensor.is_floating_point() else tensor
-        yield as_frames(tensor.numpy())
-        return
-    step = block_frames(tensor.shape[-1])
-    frames = tensor.reshape(-1, tensor.shape[-1])
-    for start in range(0, len(frames), step):
-        block = frames[start : start + step]
-        yield (block if block.element_size() >= 4 else block.float()).numpy()  # exact, and NumPy has no bfloat16
+    for block in read_npy(Npy(frames, blob, len(shape)), None):
+        # NumPy has no bfloat16, which is the upper half of a float32.
+        yield (block.view("<u2").astype("<u4") << 16).view("<f4") if kind == "BF16" else block
