@@ -173,3 +173,10 @@ def test_a_terminal_gets_a_bar(clips):
     command = [sys.executable, "-m", "featstats_pl", "fit", "--config", write_config("speech")]
     subprocess.run(command, stderr=end, check=True)
     assert re.search(r"\rReading +\d+%\|", os.read(terminal, 65536).decode())
+
+
+def test_without_a_terminal_progress_comes_as_plain_lines(clips):
+    write("wav.scp", "".join(f"u{n} sleep 0.3; cat speech/u{n:02}.flac |\n" for n in range(11)))
+    write_config({"path": "wav.scp", "allow_pipes": True}, data={"num_workers": 1})
+    said = fit().ok().said
+    assert re.search(r"^Reading: \d+%, .* real time, .* left$", said, re.MULTILINE) and "\r" not in said
