@@ -62,7 +62,7 @@ def test_the_config_reference_has_every_key_with_its_default():
 
 
 def test_every_source_preset_option_format_and_limit_is_documented():
-    options = {name: set(re.findall(r"`(\w+)`", cells[1])) for name, cells in rows("sources.md").items()}
+    options = {name: set(re.findall(r"`(\w+)`", cells[1])) for name, cells in rows("sources.md", "| Labels |").items()}
     assert options == {name: set(kind.options) for name, kind in SOURCES.items()}
     assert set(rows("formats.md")) == set(FORMATS) and set(PRESETS) <= set(rows("frontends.md"))
     for option in {option for form in FORMS.values() for option in form.model_fields}:

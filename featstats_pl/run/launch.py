@@ -1,5 +1,6 @@
 """`fit` and `dump` from the command line: check what can be checked, start the ranks, run the pass."""
 
+import os
 import signal
 import subprocess
 import time
@@ -54,16 +55,30 @@ def _explained(error: RuntimeError) -> Exception:
 
 
 @contextmanager
+def _without_standard_output() -> Iterator[None]:
+    """In torch 2.9, gloo prints a line there for each rank of each group."""
+    original = os.dup(1)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
+
+
+@contextmanager
 def _joined(run: LightningRun, progress: Progress, watchdog: Watchdog) -> Iterator[Ranks]:
     """Start and meet the other ranks. On leaving, all wait until rank 0 has written."""
     children = run.start_ranks()
     watchdog.children, watchdog.checks = children, [lambda: _ended_early(children, run.layout.rank)]
-    run.meet()
-    ranks = Ranks.of_this_job()
-    if ranks.size == 1:
+    with _without_standard_output():
+        run.meet()
+        ranks = Ranks.of_this_job()
+        peers = Peers(run.layout, ranks.broadcast(uuid.uuid4().hex), progress, watchdog) if ranks.size > 1 else None
+    if peers is None:
         yield ranks
         return
-    peers = Peers(run.layout, ranks.broadcast(uuid.uuid4().hex), progress, watchdog)
     ranks.barrier()
     peers.start()
     yield ranks

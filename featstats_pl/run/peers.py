@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,7 +29,7 @@ class Peers:
         store = dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=LOST_AFTER_SECONDS))
         self._store = dist.PrefixStore(f"featstats/{run_id}", store)
         self._stopping, self.beats = threading.Event(), 0
-        self._ring = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._ring: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
         self._threads = [threading.Thread(target=target, daemon=True) for target in (self._beat, self._hold_on_to_next)]
         self._say_alive()
 
