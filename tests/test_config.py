@@ -64,6 +64,11 @@ def test_an_override_stays_the_text_that_was_typed(text):
     assert config.output.dir == text and config.data.sources[0].path == [text]
 
 
+def test_an_override_adds_to_a_front_end_given_by_its_name_alone():
+    frontend = load_config(write_config("a", frontend="kaldi"), ["frontend.n_mels=40"]).frontend
+    assert (frontend.preset, frontend.n_mels) == ("kaldi", 40)
+
+
 def test_overrides_of_the_users_arguments_get_yaml_types():
     write_config(data={"class_path": "a.B", "batch": {"layout": "BT"}})
     config = load_config("stats.yaml", ["data.init_args.a=1e-5", "data.init_args.b=false", "data.init_args.c=007"])

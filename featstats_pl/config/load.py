@@ -84,6 +84,8 @@ def _resolve(document: Any, overrides: Sequence[str]) -> Config:
     if not isinstance(document, Mapping):
         raise ConfigError("the config must be a mapping with a data section.")
     document = dict(document)
+    if isinstance(document.get("frontend"), str):  # so that an override adds to it
+        document["frontend"] = {"preset": document["frontend"]}
     for override in overrides:
         apply_override(document, override)
     for key in document:
