@@ -14,3 +14,9 @@ def compiled(function: Function) -> Function:
         return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
     except RuntimeError:
         return cast(Function, numba.njit(nogil=True, error_model="numpy")(function))
+
+
+def inner(function: Function) -> Function:
+    """For a function that only compiled code calls, and that allocates nothing. It counts no references to arrays."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return cast(Function, numba.njit(error_model="numpy", **options)(function))

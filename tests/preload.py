@@ -8,6 +8,6 @@ import featstats_pl.report.charts
 import featstats_pl.run.launch  # noqa: F401
 from featstats_pl.config.load import load_config
 from featstats_pl.data.pipeline import Pipeline
-from featstats_pl.run.engine import load_kernels
+from featstats_pl.run.warm_up import load_kernels
 
 load_kernels(Pipeline(load_config({"data": {"sources": ["unused"]}, "frontend": "caiman"})))

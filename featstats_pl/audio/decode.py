@@ -1,8 +1,7 @@
 """Choosing a decoder by a file's first bytes, and holding every decoder to the header's length."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 from featstats_pl import limits
 from featstats_pl.arrays import Array
@@ -56,9 +55,9 @@ def open_audio(blob: Blob) -> Audio:
     if (audio.length or 0) > longest:
         raise BadItem(too_long)
 
-    def checked(blocks: Callable[[], Iterator[Array]]) -> Iterator[Array]:
+    def checked() -> Iterator[Array]:
         count = 0
-        for block in blocks():
+        for block in audio.blocks():
             count += len(block)
             if audio.length is not None and count > audio.length:
                 raise BadItem(f"damaged, or files were joined: it goes on past the header's {audio.length:,} samples")
@@ -68,5 +67,4 @@ def open_audio(blob: Blob) -> Audio:
         if audio.length is not None and count < audio.length:
             raise BadItem(f"truncated or damaged: the header gives {audio.length:,} samples, and {count:,} decode")
 
-    careful = partial(checked, audio.careful_blocks) if audio.careful_blocks else None
-    return replace(audio, blocks=partial(checked, audio.blocks), careful_blocks=careful)
+    return replace(audio, blocks=checked)

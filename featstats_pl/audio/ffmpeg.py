@@ -1,4 +1,4 @@
-"""Everything else, through PyAV: MP3, m4a, WebM, FLAC of unknown length."""
+"""Everything else, through PyAV: MP3, m4a, WebM."""
 
 import re
 from collections.abc import Iterator
@@ -9,15 +9,14 @@ import numpy as np
 
 from featstats_pl.arrays import Array
 from featstats_pl.audio.blob import Blob
-from featstats_pl.audio.stream import BLOCK_SAMPLES, Audio
+from featstats_pl.audio.stream import BLOCK_SAMPLES, Audio, is_tag_or_padding
 from featstats_pl.errors import BadItem
 from featstats_pl.streams import reblocked
 
 # Playlists and scripts are absent on purpose: they would make FFmpeg open other files and URLs.
-_CONTAINERS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,matroska,mov,mp3,mpegts,nistsphere,ogg,shn,tta,w64,wav,wv"
+_CONTAINERS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,matroska,mov,mp3,mpegts,nistsphere,ogg,shn,tta,w64,wav,wv"
 _GIVE_THEIR_DURATION = ("mov", "matroska", "wv", "ape", "tta", "caf", "asf")
 _CODEC_DELAY_SECONDS = 0.15
-_TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 
 
 @contextmanager
@@ -48,7 +47,7 @@ def _frames(stream: Any) -> Iterator[Any]:
         try:
             yield from packet.decode()
         except av.InvalidDataError:
-            if not bytes(packet).lstrip(b"\0").startswith(_TAGS) and any(bytes(packet)):
+            if not is_tag_or_padding(bytes(packet)):
                 raise
 
 
@@ -77,7 +76,6 @@ def open_with_ffmpeg(blob: Blob, *, length: int | None = None, at_least_seconds:
     with _audio_stream(blob) as stream:
         first = next(_frames(stream), None)
         rate, channels = (first.sample_rate, first.layout.nb_channels) if first else (stream.rate, stream.channels)
-        numbered = stream.container.format.name == "flac" and first is not None and first.pts == 0
         declared = max(at_least_seconds, _declared_seconds(stream))
 
     def pieces() -> Iterator[Array]:
@@ -86,8 +84,6 @@ def open_with_ffmpeg(blob: Blob, *, length: int | None = None, at_least_seconds:
             for frame in _frames(stream):
                 if (frame.sample_rate, frame.layout.nb_channels) != (rate, channels):
                     raise BadItem(f"its sample rate or channels change after {count / rate:.2f} s")
-                if numbered and frame.pts != count:  # the parser passes over a frame with a broken header
-                    raise BadItem(f"damaged: sound is missing after {count / rate:.2f} s")
                 count += frame.samples
                 yield _as_float(frame)
         if count < declared * rate:

@@ -1,47 +1,59 @@
-"""FLAC through dr_flac, which miniaudio ships. It drops a frame whose checksum fails, so damage shows in the count."""
+"""FLAC files. We decode them ourselves, because decoding is most of a pass; docs/performance.md has the figures."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
-from miniaudio import ffi, lib
 
 from featstats_pl.arrays import Array
 from featstats_pl.audio.blob import Blob
-from featstats_pl.audio.ffmpeg import open_with_ffmpeg
-from featstats_pl.audio.stream import Audio, block_rows
+from featstats_pl.audio.flac_frames import StreamInfo, decode_frames
+from featstats_pl.audio.stream import Audio, block_rows, is_tag_or_padding
 from featstats_pl.errors import BadItem
+
+_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")  # the magic, and the header of the STREAMINFO block
+_LAST_BLOCK = 0x80
+
+
+def _first_frame(blob: Blob) -> int:
+    position, last = 4, False
+    while not last and len(header := blob.read(position, 4)) == 4:
+        position, last = position + 4 + int.from_bytes(header[1:], "big"), header[0] >= _LAST_BLOCK
+    if not last or position > len(blob) or not _START.match(blob.data):
+        raise BadItem("truncated or damaged: the FLAC header is incomplete")
+    return position
+
+
+def _stream_info(blob: Blob) -> tuple[StreamInfo, int | None]:
+    """With the length in samples, where it is known."""
+    fields, longest_frame = int.from_bytes(blob.read(18, 8), "big"), int.from_bytes(blob.read(10, 2), "big")
+    stream = StreamInfo(fields >> 44, (fields >> 41 & 7) + 1, (fields >> 36 & 31) + 1, longest_frame or 0xFFFF)
+    return stream, fields & (1 << 36) - 1 or None
+
+
+def _in_range(samples: Array) -> Array:
+    """One damaged frame in 65,536 passes its checksum; its predictor then mostly runs away."""
+    if not -1 <= samples.min() <= samples.max() <= 1:
+        raise BadItem("damaged: it decodes to samples beyond full scale")
+    return samples
 
 
 def open_flac(blob: Blob) -> Audio:
-    if len(blob) < 42:
-        raise BadItem("truncated: the FLAC header is incomplete")
-    info = int.from_bytes(blob.read(18, 8), "big")
-    rate, channels, bits, length = info >> 44, (info >> 41 & 7) + 1, (info >> 36 & 31) + 1, info & (1 << 36) - 1
-    if not length or bits > 24:  # without a count to compare, only FFmpeg reports damage
-        return open_with_ffmpeg(blob, length=length or None)
-    if bits <= 16:
-        read, dtype, pointer = lib.ma_dr_flac_read_pcm_frames_s16, "i2", "short[]"
-    else:
-        read, dtype, pointer = lib.ma_dr_flac_read_pcm_frames_f32, "f4", "float[]"
+    start, (stream, length) = _first_frame(blob), _stream_info(blob)
 
     def blocks() -> Iterator[Array]:
-        data = ffi.from_buffer(blob.data)
-        decoder = lib.ma_dr_flac_open_memory(data, len(blob), ffi.NULL)
-        if not decoder:
-            raise BadItem("truncated or damaged: the FLAC header cannot be read")
-        try:
-            left = length
-            while True:
-                # Asking for one more than the header gives shows a file that goes on past it.
-                block = np.empty((min(left + 1, block_rows(channels)), channels), dtype)
-                count = read(decoder, len(block), ffi.from_buffer(pointer, block))
-                left -= count
-                if count:
-                    yield block[:count]
-                if count < len(block) or left < 0:
-                    return
-                blob.release()
-        finally:
-            lib.ma_dr_flac_close(decoder)
+        data, place, rows = np.frombuffer(blob.data.toreadonly(), np.uint8), np.array([start, 0, 0]), 0
+        count = wanted = block_rows(stream.channels)
+        while count >= wanted:
+            block = np.empty((wanted + stream.longest_frame - 1, stream.channels), np.float32)
+            if count := decode_frames(data, place, stream, block):
+                yield _in_range(block[:count])
+            rows += count
+            blob.release()
+        rest = blob.data[place[0] :]
+        if _START.search(rest):
+            raise BadItem("files were joined: a second FLAC header follows the sound")
+        if length is None and not is_tag_or_padding(rest):  # with a length, the count shows what is missing
+            raise BadItem(f"truncated or damaged: no whole frame follows after {rows / stream.rate:.2f} s")
 
-    return Audio(rate, length, blocks, careful_blocks=lambda: open_with_ffmpeg(blob).blocks())
+    return Audio(stream.rate, length, blocks)

@@ -9,7 +9,6 @@ from featstats_pl.errors import BadItem
 
 # Segment times are rounded, and some run a little past the end. Kaldi's extract-segments allows as much.
 OVERSHOOT_SECONDS = 0.5
-_CHECKED_WHOLE_SAMPLES = 1 << 23
 
 
 class Recording:
@@ -21,19 +20,10 @@ class Recording:
 
     def _restart(self, start: int) -> None:
         seek = self.audio.blocks_from
-        self._blocks = seek(start) if seek else self._sound_blocks()
+        self._blocks = seek(start) if seek else self.audio.blocks()
         self._held: deque[Array] = deque()
         self._held_from = self._decoded = start if seek else 0
         self._failure: BadItem | None = None
-
-    def _sound_blocks(self) -> Iterator[Array]:
-        """A segment is counted before its recording's end is reached, so it must not follow damage unnoticed."""
-        if self.audio.careful_blocks is None:
-            yield from self.audio.blocks()
-        elif (self.audio.length or 0) > _CHECKED_WHOLE_SAMPLES:
-            yield from self.audio.careful_blocks()
-        else:
-            yield from list(self.audio.blocks())
 
     def segment(self, start: int, stop: int | None, next_start: int | None) -> Audio:
         """Samples [start, stop), where None is the end. `next_start` is where the following segment starts."""

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstats_pl.arrays import Float32, Int64
-from featstats_pl.frontends.lanes import WIDTH, load, splat, sqrt, store
 from featstats_pl.jit import compiled
+from featstats_pl.lanes import WIDTH, aligned_zeros, load, splat, sqrt, store
 
 ROW = 2 * WIDTH
 
@@ -53,13 +53,6 @@ def filter_bands(filters: Float32) -> tuple[Int64, Int64, Float32]:
     starts = np.array([bins[0] if len(bins) else 0 for bins in used], np.int64)
     ends = np.array([bins[-1] + 1 if len(bins) else 0 for bins in used], np.int64)
     return starts, ends, np.concatenate([row[a:b] for row, a, b in zip(filters, starts, ends, strict=True)])
-
-
-@compiled
-def _aligned_zeros(size: int) -> Float32:
-    """A vector that straddles two cache lines loads at half the speed."""
-    spare = np.zeros(size + WIDTH, np.float32)
-    return spare[(WIDTH - np.int64(spare.ctypes.data) // 4 % WIDTH) % WIDTH :]
 
 
 @compiled
@@ -172,8 +165,9 @@ def mel_energies(chunk: Float32, plan: KernelPlan, out: Float32) -> None:
     offsets = np.empty(length + 1, np.int64)
     for j in range(length + 1):
         offsets[j] = j % hop * columns + j // hop
-    tile, z, inputs = _aligned_zeros(hop * columns), _aligned_zeros(n_fft * WIDTH), _aligned_zeros(n_fft * WIDTH)
-    spectrum, mels = _aligned_zeros((n_fft // 2 + 1) * WIDTH), _aligned_zeros(n_mels * WIDTH)
+    tile = aligned_zeros(hop * columns, np.float32)
+    z, inputs = aligned_zeros(n_fft * WIDTH, np.float32), aligned_zeros(n_fft * WIDTH, np.float32)
+    spectrum, mels = aligned_zeros((n_fft // 2 + 1) * WIDTH, np.float32), aligned_zeros(n_mels * WIDTH, np.float32)
     for first in range(0, frames, WIDTH):
         _transpose(chunk[first * hop :], hop, columns, tile)
         _window(tile, offsets, plan, z)

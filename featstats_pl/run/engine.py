@@ -8,18 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from featstats_pl.audio.stream import Audio
-from featstats_pl.audio.waveform import Heard, waveform_blocks
 from featstats_pl.data.dataset import SharedTasks, SpeechDataset, run_in_workers
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.data.reader import Task
 from featstats_pl.errors import FeatstatsError, first_few
-from featstats_pl.frontends.logmel import LogMel
 from featstats_pl.run.device import DeviceRunner, pack
 from featstats_pl.run.session import Session, exact_arithmetic
 from featstats_pl.run.summing import Done, Sums, Tick, Timing
-from featstats_pl.stats.pooling import Summed, pool
-from featstats_pl.stats.sums import FrameSums
+from featstats_pl.run.warm_up import load_kernels
 from featstats_pl.stats.tally import Tally
 
 OnDone = Callable[[Task, Tally], None]
@@ -34,20 +30,6 @@ def deal(tasks: list[Task], ranks: int) -> list[list[int]]:
         hands[rank].append(number)
         heapq.heapreplace(loads, (load + tasks[number].weight, rank))
     return hands
-
-
-def load_kernels(pipeline: Pipeline) -> None:
-    """Before the workers start, so that a first run compiles each kernel once and not once in each worker."""
-    for dtype in (np.float32, np.float64):
-        sums = FrameSums(subsampled=True)
-        sums.add(np.zeros((1, 1), dtype))
-        pool([Summed("", None, sums)], "", None)
-    if pipeline.frontend:
-        for block in (np.zeros((1, 1), np.int16), np.zeros((1, 1), np.float32)):
-            audio = Audio(1, 1, [block].__iter__)
-            list(waveform_blocks(audio, Heard(), sample_rate=1, channel="mix", resampler="soxr"))
-    if isinstance(pipeline.frontend, LogMel):
-        pipeline.frontend.compute(np.zeros(1 + pipeline.frontend.framing.length, np.float32))
 
 
 class Engine:

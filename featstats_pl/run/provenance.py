@@ -17,7 +17,7 @@ from featstats_pl.results.result import Result
 from featstats_pl.run.job import Job
 from featstats_pl.run.outcome import Outcome
 
-_LIBRARIES = ("torch", "torchaudio", "lightning", "numpy", "numba", "soundfile", "soxr", "miniaudio", "av")
+_LIBRARIES = ("torch", "torchaudio", "lightning", "numpy", "numba", "soundfile", "soxr", "av")
 
 
 def settings_of(config: Config) -> dict[str, Any]:
