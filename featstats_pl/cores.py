@@ -24,8 +24,7 @@ def allowed_cores(ranks_on_node: int = 1) -> int:
     machine = os.cpu_count() or 1
     mask = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
     cores = min(mask, _quota()) / ranks_on_node
-    if "SLURM_STEP_ID" in os.environ and (per_task := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
-        cores = max(
-            cores, min(mask, int(per_task)) if int(os.environ.get("SLURM_NTASKS", 1)) > 1 else 0
-        )  # bound by srun
+    per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    if "SLURM_STEP_ID" in os.environ and per_task.isdigit() and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
+        cores = max(cores, min(mask, int(per_task)))  # srun has already given each task a mask of its own
     return max(1, math.ceil(cores))

@@ -155,6 +155,16 @@ def test_an_utterance_alone_equals_itself_in_a_batch(preset):
         np.testing.assert_allclose(features, on_device(front, clip), atol=1e-5)
 
 
+@pytest.mark.parametrize("preset", PRESETS)
+def test_on_a_device_nothing_is_read_back_or_left_on_the_host(preset):
+    """Tensors on torch's meta device have no values, so whatever would make the host wait for a GPU raises."""
+    front, clips = frontend(preset), [speech(0), speech(1)]
+    expected = [in_worker(front, clip).shape for clip in clips]
+    front.to(torch.device("meta"))
+    batch = front.compute_batch([torch.from_numpy(next(front.cut([clip]))).to("meta") for clip in clips])
+    assert [features.shape for features in batch] == expected and all(features.is_meta for features in batch)
+
+
 @pytest.mark.parametrize("rate", [8000, 22050, 44100, 48000])
 @pytest.mark.parametrize("resampler", RESAMPLERS)
 def test_resampling_in_blocks_equals_the_library_on_the_whole(resampler, rate):

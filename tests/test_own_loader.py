@@ -136,6 +136,21 @@ def test_what_a_sampler_never_draws_stays_out(sampling):
     check(compute_stats(DataLoader(FEATURES, collate_fn=padded, **sampling), layout="BTD"), FEATURES[:150])
 
 
+class OwnBatches:
+    def __init__(self):
+        self.sampler = torch.utils.data.DistributedSampler(FEATURES, 1, 0)
+        self.generator = random.Random(0)
+
+    def __iter__(self):
+        return ([index] for index in self.sampler if self.generator.random() < 0.9)
+
+
+def test_the_function_leaves_a_sampler_where_it_was():
+    batches = OwnBatches()
+    check(compute_stats(DataLoader(FEATURES, batch_sampler=batches, collate_fn=padded), layout="BTD"))
+    assert list(batches) == list(OwnBatches())
+
+
 class Shuffled(IterableDataset):
     def __init__(self, noise=0.0, endless=False):
         self.noise, self.endless = noise, endless

@@ -21,6 +21,13 @@ def test_the_true_values_fall_inside_in_95_percent_of_runs(order, size, first_ro
     assert inside >= 0.93 and read < (0.05 if size == 1 else 0.6)  # 0.93 is 95% less the simulation's own error
 
 
+def test_a_loose_tolerance_does_not_stop_before_rare_extreme_clips_are_met():
+    rows = utterances(120_000, "speaker", bins=8, silent_share=0.002)
+    units, truth = as_units(rows, 1), Moments.pooled(*rows)
+    inside, read = np.mean([one_run(units, truth, FIRST_CLIPS, 0.05, seed) for seed in range(200)], axis=0)
+    assert inside >= 0.93 and read < 0.1
+
+
 @pytest.mark.parametrize("degrees", [15, 23, 200])
 def test_students_quantile(degrees):
     from scipy.stats import t

@@ -135,11 +135,8 @@ def open_sphere(blob: Blob) -> Audio:
     if encoding is None:  # such as shorten
         return open_with_ffmpeg(blob, length=count or None)
     endian = "BIG" if fields.get("sample_byte_format", "01").startswith(("10", "2", "3")) else "LITTLE"
-    audio = _raw_audio(blob.part(header_size), rate, channels, width, encoding, endian)
-    assert audio.length is not None
-    if count and not count <= audio.length <= count + 1024:
-        raise BadItem(
-            f"truncated or damaged: the SPHERE header gives {count:,} samples, and {audio.length:,} are there"
-        )
-    samples = blob.part(header_size, header_size + (count or audio.length) * channels * width)
+    present = (len(blob) - header_size) // (channels * width)
+    if count and not count <= present <= count + 1024:
+        raise BadItem(f"truncated or damaged: the SPHERE header gives {count:,} samples, and {present:,} are there")
+    samples = blob.part(header_size, header_size + (count or present) * channels * width)
     return _raw_audio(samples, rate, channels, width, encoding, endian)

@@ -37,8 +37,7 @@ def from_caiman(path: str) -> dict[str, Any]:
         "spec_augment": document["input_train"].get("spec_augment"),
     }
     filters = _picked(dataset, **{name: name for name in ("min_duration", "max_duration", "max_transcript_len")})
-    defaults = {"frontend": frontend, "data": {**filters, "augment": augment}}
-    return defaults
+    return {"frontend": frontend, "data": {**filters, "augment": augment}}
 
 
 def from_lightning_cli(path: str) -> dict[str, Any]:

@@ -46,9 +46,17 @@ def _like(loader: DataLoader[Any], dataset: Any, *, workers: int | None = None, 
     )
 
 
+def _own_copy(sampler: Any, loader: DataLoader[Any]) -> Any:
+    """Drawing from the user's sampler would move its epoch and its generator, and so change their training."""
+    try:
+        return copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
+    except Exception:  # it holds a lock, an open file or a process group
+        return copy.copy(sampler)
+
+
 def _drawn_by(sampler: Any, size: int, ranks: Ranks) -> Int64:
     """An unknown sampler may drop at random, or leave items out on purpose. Keep all that any epoch or rank draws."""
-    sampler, seen, still = copy.copy(sampler), np.zeros(size, bool), 0
+    seen, still = np.zeros(size, bool), 0
     if hasattr(sampler, "drop_last"):
         sampler.drop_last = False
     for epoch in range(_MOST_EPOCHS):
@@ -84,7 +92,7 @@ def training_indices(loader: DataLoader[Any], ranks: Ranks) -> Int64:
     elif type(sampler) is SubsetRandomSampler:
         indices = np.unique(np.concatenate(ranks.all_gather(np.asarray(sampler.indices, np.int64))))
     else:
-        indices = _drawn_by(sampler, size, ranks)
+        indices = _drawn_by(_own_copy(sampler, loader), size, ranks)
     if len(indices) < size:
         log.info("Your sampler draws from %d of the data set's %d items, and so does the pass.", len(indices), size)
     return indices
@@ -99,7 +107,8 @@ def over_indices(loader: DataLoader[Any], indices: Int64, *, trial: bool = False
         batches = BatchSampler(indices.tolist(), size, drop_last=False)
         return _like(loader, loader.dataset, workers=workers, batch_sampler=[*batches] * times if trial else batches)
     with torch.random.fork_rng(devices=[]):
-        takes_lists = isinstance(next(iter(loader.sampler), 0), list | tuple)  # the data set makes the batches
+        first = next(iter(_own_copy(loader.sampler, loader)), 0)
+    takes_lists = isinstance(first, list | tuple)  # the data set makes the batches
     sampler = indices[:, None].tolist() if takes_lists else indices.tolist()
     return _like(loader, loader.dataset, workers=workers, sampler=sampler * times, batch_size=None)
 

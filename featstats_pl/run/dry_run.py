@@ -63,17 +63,6 @@ def dry_run(job: Job) -> None:
             )
         listed = f", {sum(shard.count or 0 for shard in shards):,} utterances" if shards[0].count else ""
         width = f" of {len(tally.moments.mean)} values" if tally.moments else ""
-        log.info(
-            "%s: %s shards%s. Tried %d: %s frames%s, %d filtered, %d skipped.",
-            *(
-                source,
-                f"{len(shards):,}",
-                listed,
-                tally.items,
-                f"{tally.frames:,}",
-                width,
-                tally.filtered,
-                len(tally.skips),
-            ),
-        )
+        found = f"{tally.frames:,} frames{width}, {tally.filtered} filtered, {len(tally.skips)} skipped"
+        log.info("%s: %s shards%s. Tried %d: %s.", source, f"{len(shards):,}", listed, tally.items, found)
     log.info("The dry run found no fault. Nothing was written.")

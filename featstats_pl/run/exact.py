@@ -75,11 +75,10 @@ class ExactPass:
     def _choose_tasks(self) -> list[Task]:
         config, part = self.job.config, self.job.part
         tasks, most = [Task(shard) for shard in self.engine.pipeline.plan.shards], config.stats.max_utterances
-        if not most and not self.job.dumping:
-            return of_part(tasks, part) if part else tasks
-        masks, self._before_reading.skips = _survey(self.engine, filtered=bool(most))
-        tasks = [Task(shard) for shard in masks]
-        self.outcome.survey = digest([(shard.content, len(mask), int(mask.sum())) for shard, mask in masks.items()])
+        if most or self.job.dumping:
+            masks, self._before_reading.skips = _survey(self.engine, filtered=bool(most))
+            tasks = [Task(shard) for shard in masks]
+            self.outcome.survey = digest([(shard.content, len(mask), int(mask.sum())) for shard, mask in masks.items()])
         if most and (draw := draw_utterances(masks, most, config.data.seed)):
             tasks, self.outcome.sample = draw.tasks, {"method": "max_utterances", "drawn": most, "of": draw.kept}
             self._before_reading.marks.add(f"{FILTERED}before sampling", [], draw.filtered)

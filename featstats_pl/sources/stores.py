@@ -45,8 +45,7 @@ def _segment(recording: Recording, entry: Entry, following: Entry | None) -> Aud
         stop = start + to_samples(entry.length, rate)
         if entry.key == ROUNDED and total is not None and 0 < total - stop <= _ROUNDING_SECONDS * rate:
             stop = total
-    same_recording = following is not None and following.path == entry.path
-    next_start = following.start if following and same_recording else None
+    next_start = following.start if following and following.path == entry.path else None
     return recording.segment(start, stop, None if next_start is None else to_samples(next_start, rate))
 
 

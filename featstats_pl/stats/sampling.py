@@ -16,6 +16,7 @@ from featstats_pl.stats.moments import Moments
 
 FIRST_CLIPS, FIRST_ARCHIVES = 256, 24  # units in a stratum's first round
 FEWEST_USEFUL_UNITS = 16  # that gave frames; below this the spread says too little
+_FEWEST_FIRST_ROUNDS, _FEWEST_SHARE = 16, 0.04
 _MOST_GROWTH, _LEAST_GROWTH, _MOST_IN_A_ROUND = 4.0, 1.1, 20_000
 
 
@@ -40,6 +41,11 @@ class Stratum:
     # Over units, of x = (frames, sum of values, sum of squares): the sums of x [3, D] and of its products [3, 3, D].
     sums: Float64 = field(default_factory=lambda: np.zeros((3, 1)))
     products: Float64 = field(default_factory=lambda: np.zeros((3, 3, 1)))
+
+    @property
+    def fewest(self) -> int:
+        """To draw before stopping. The spread says nothing of rare, extreme units until some of them are met."""
+        return min(_FEWEST_FIRST_ROUNDS * self.first_round, int(_FEWEST_SHARE * self.size))
 
     def variance_of_total(self, coefficients: Float64) -> Float64:
         """Of the estimated total of coefficients [3, D] · x."""
@@ -70,16 +76,17 @@ class Sampler:
 
     def draw(self) -> list[Int64] | None:
         """The next round: for each stratum, the numbers of its units."""
-        estimate = self.estimate()
-        if self.exhausted or (estimate and estimate.worst_error <= self.tolerance):
+        estimate, wide = self.estimate(), all(stratum.drawn >= stratum.fewest for stratum in self.strata)
+        if self.exhausted or (wide and estimate and estimate.worst_error <= self.tolerance):
             return None
-        shortfall = (estimate.worst_error / self.tolerance) ** 2 if estimate else math.inf
+        shortfall = max(1, estimate.worst_error / self.tolerance) ** 2 if estimate else math.inf
         rounds = []
         for stratum, order in zip(self.strata, self._orders, strict=True):
             done, wish = stratum.drawn, float(stratum.first_round)
             if done:
                 enough = stratum.size / (1 + (stratum.size / done - 1) / (shortfall * _LEAST_GROWTH))
                 wish = min(max(enough, done * _LEAST_GROWTH), done * _MOST_GROWTH, done + _MOST_IN_A_ROUND)
+                wish = max(wish, stratum.fewest) if estimate else wish
             stratum.drawn = min(stratum.size, math.ceil(wish))
             rounds.append(order[done : stratum.drawn])
         return rounds
