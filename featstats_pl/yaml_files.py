@@ -16,6 +16,7 @@ _NUMBERS = {
     "int": r"[-+]?(0|[1-9][0-9_]*)$",
     "float": r"([-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.(inf|Inf|INF))|\.(nan|NaN|NAN))$",
 }
+_HINTS = {r"^ *\t": " Indent with spaces, not tabs.", r"^[^\"'#\n]*[^\s\"'#\[{$]\{": " Quote a path that has braces."}
 
 
 def _problem(problem: str, where: Any) -> yaml.MarkedYAMLError:
@@ -84,7 +85,7 @@ def _named_errors(text: str, name: str) -> Iterator[None]:
         yield
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " Indent with spaces, not tabs." if re.search(r"^ *\t", text, re.MULTILINE) else ""
+        hint = next((hint for pattern, hint in _HINTS.items() if re.search(pattern, text, re.MULTILINE)), "")
         raise FeatstatsError(f"{name}:{line}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:
         raise FeatstatsError(f"{name}: not valid YAML: {' '.join(str(error).split())}.") from None

@@ -44,7 +44,8 @@ rnnt: {in_feats: 240}
         ("data.num_workers=many", "data.num_workers: .*integer.*'many'"),
         ("data.max_duration=-1", "data.max_duration: should be greater than 0"),
         ("data.max_duration=nan", "data.max_duration"),
-        ("frontend.win_length=0.025", "frontend.win_length"),
+        ("frontend.win_length=0.025", "frontend.win_length: should be in samples"),
+        ("data.batch={lengths: [a, b], layout: BT}", "data.batch.lengths: should"),
         ("frontend.hop_length=1000", "hop_length <= win_length"),
         ("frontend.model=a", "exactly one of"),
         ("data.max_bad_share=0.1", "needs data.on_error: skip"),
@@ -56,6 +57,11 @@ rnnt: {in_feats: 240}
 def test_a_mistake_is_named(override, words):
     with pytest.raises(ConfigError, match=words):
         load_config(write_config("a", frontend={"preset": "caiman"}), [override])
+
+
+def test_a_brace_range_without_quotes_gets_the_remedy():
+    with pytest.raises(ConfigError, match=r"a.yaml:2: .* Quote a path"):
+        load_config(write("a.yaml", "data:\n  sources: [{path: shard-{0..2}.tar}]"))
 
 
 @pytest.mark.parametrize("text", ["007", "no", "*.tar", "{000..127}.tar", "[ab]*.tar", "1.10", "a=b", "a: b"])

@@ -62,6 +62,24 @@ def test_a_loader_that_would_count_wrongly_is_refused(clips, shards, arguments, 
     fit(ranks=ranks).failed(2, words)
 
 
+@pytest.mark.parametrize(
+    ("sampler", "drop_last", "max_cuts", "ranks"),
+    [
+        ("SimpleCutSampler", True, 4, 1),
+        ("SimpleCutSampler", False, 5, 2),  # the last step has one cut for two ranks
+        ("DynamicBucketingSampler", True, 4, 2),
+        ("BucketingSampler", True, 4, 3),
+        ("wrapped", True, 4, 2),
+    ],
+)
+def test_a_lhotse_sampler_gives_each_cut_once(clips, sampler, drop_last, max_cuts, ranks):
+    arguments = {"sampler": sampler, "drop_last": drop_last, "max_cuts": max_cuts}
+    batch = {"values": "inputs", "lengths": "supervisions.num_samples", "layout": "BT"}
+    write_config(data={"class_path": "user_code.Cuts", "init_args": arguments, "batch": batch})
+    fit(ranks=ranks).ok()
+    assert_caiman(stats(), clips)
+
+
 def test_random_values_can_be_meant(clips):
     own_config(noise=0.1)
     fit("data.allow_random=true").ok()
@@ -106,6 +124,22 @@ def check(result, features=FEATURES, tolerance=1e-9):
 def test_batches_of_any_shape(shape, options):
     loader = DataLoader(FEATURES, 8, shuffle=True, drop_last=True, collate_fn=lambda items: shape(*padded(items)))
     check(compute_stats(loader, **{"layout": "BTD", **options}))
+
+
+def test_padding_that_is_said_not_to_be_there_gets_a_warning(caplog):
+    compute_stats(DataLoader(FEATURES, 1, collate_fn=padded), layout="BTD", lengths=None)
+    assert "padding" not in caplog.text
+    compute_stats(DataLoader(FEATURES, 8, collate_fn=padded), layout="BTD", lengths=None)
+    assert "If that is padding" in caplog.text
+
+
+def test_a_data_set_without_a_length_keeps_its_last_batch():
+    class ByName:
+        def __getitem__(self, name):
+            return FEATURES[int(name)]
+
+    loader = DataLoader(ByName(), 8, sampler=list(map(str, range(203))), collate_fn=padded, drop_last=True)
+    check(compute_stats(loader, layout="BTD"))
 
 
 def test_a_wrong_layout_is_refused():

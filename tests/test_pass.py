@@ -118,6 +118,13 @@ def test_sources_add_up_and_group(shards):
     assert_caiman(stats()["groups"]["speech"], more)
 
 
+def test_a_field_that_no_shard_has_is_refused_and_the_result_kept(shards):
+    write_config("shard-*.tar", stats={"group_by": "speakr"})
+    assert "speakr" in fit("--dry-run").ok().said
+    fit().failed(1, "speakr", "refused")
+    assert_caiman(stats("out/refused"), shards)
+
+
 def test_groups_by_speaker_with_a_kaldi_table(clips):
     import kaldiio
 

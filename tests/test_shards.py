@@ -127,3 +127,12 @@ def test_a_piped_shard_needs_permission_and_its_command_must_succeed():
     assert_reads("pipe:cat a.tar", CLIPS, allow_pipes=True)
     with pytest.raises(BadItem, match="status 7"):
         read_source("pipe:cat a.tar; exit 7", type="webdataset", allow_pipes=True)
+
+
+def test_a_text_list_names_shards():
+    write("data/shards/a.tar", tar_bytes(PLAIN[:4]))
+    write("data/shards/b.tar", tar_bytes(PLAIN[4:]))
+    assert_reads(write("data/data.list", "shards/a.tar\r\n\r\nshards/b.tar\r\n"), CLIPS)
+    assert_reads(write("moved.txt", "a.tar\nb.tar"), CLIPS, root="data/shards")
+    with pytest.raises(ConfigError, match="allow_pipes"):
+        read_source(write("pipes.txt", "pipe:cat data/shards/a.tar"))

@@ -341,6 +341,7 @@ def test_corpora_give_transcripts_and_speakers_and_list_their_subsets():
         with pytest.raises(FeatstatsError, match=r"no subset test\. Present: .*train"):
             plan_of("c", type=make.__name__, subsets=["test"])
     assert_reads("c/LibriSpeech", CLIPS[:1], subsets=["dev-clean"])
+    assert_reads("c/LibriSpeech/dev-clean", CLIPS[:1], type="librispeech")
     assert_reads("c/en-fr", CLIPS)
     os.unlink("c/LibriSpeech/train-clean-100/7/1/7-1-1.flac")
     with pytest.raises(BadItem, match="No such file"):

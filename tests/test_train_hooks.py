@@ -39,6 +39,15 @@ def test_normalize_and_its_inverse_leave_padding_at_zero():
         Normalize()(FEATURES, LENGTHS)
 
 
+def test_lengths_may_be_shares_but_not_samples():
+    normalize = Normalize(MEAN, VAR)
+    for lengths in (LENGTHS / 9, LENGTHS.float()):
+        torch.testing.assert_close(normalize(FEATURES, lengths), expected())
+    for module in (normalize, SpecAugment()):
+        with pytest.raises(ValueError, match="must count frames"):
+            module(FEATURES, LENGTHS * 160)
+
+
 def test_it_loads_our_result_or_caimans_files_and_travels_in_checkpoints(clips):
     write_config("speech")
     fit().ok()

@@ -127,3 +127,26 @@ class Shifted:
 
     def __call__(self, codes):
         return codes + self.by
+
+
+class Cuts(lightning.LightningDataModule):
+    """As icefall's recipes load their data."""
+
+    def __init__(self, sampler, drop_last, max_cuts):
+        super().__init__()
+        self.sampler, self.options = sampler, {"drop_last": drop_last, "max_cuts": max_cuts, "shuffle": True}
+
+    def train_dataloader(self):
+        import lhotse
+        from lhotse import dataset
+
+        cuts = lhotse.CutSet.from_cuts([lhotse.Recording.from_file(path).to_cut() for path in Clips().paths])
+        for cut in cuts:
+            cut.supervisions = [lhotse.SupervisionSegment(cut.id, cut.recording_id, 0, cut.duration, text="words")]
+        data = dataset.K2SpeechRecognitionDataset(input_strategy=dataset.AudioSamples())
+        if self.sampler == "wrapped":
+            sampler = dataset.SimpleCutSampler(cuts, **self.options)
+            return DataLoader(dataset.IterableDatasetWrapper(data, sampler), batch_size=None)
+        buckets = {"num_buckets": 2} if "Bucketing" in self.sampler else {}
+        sampler = getattr(dataset, self.sampler)(cuts, **buckets, **self.options)
+        return DataLoader(data, sampler=sampler, batch_size=None, num_workers=1)

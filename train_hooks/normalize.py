@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from featstats_pl.results.reference import load_statistics
+from train_hooks.lengths import frame_counts
 
 
 def _valid_frames(features: Tensor, lengths: Tensor | None) -> Tensor:
@@ -15,7 +16,7 @@ def _valid_frames(features: Tensor, lengths: Tensor | None) -> Tensor:
     if lengths is None:
         return torch.ones_like(features[..., :1], dtype=torch.bool)
     steps = torch.arange(features.shape[-2], device=features.device)
-    return (steps < lengths.to(features.device)[..., None])[..., None]
+    return (steps < frame_counts(features, lengths)[..., None])[..., None]
 
 
 def _by_utterance(features: Tensor, valid: Tensor) -> Tensor:

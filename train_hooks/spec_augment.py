@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from featstats_pl.config.load import ConfigLike, load_config, validated
 from featstats_pl.config.schema import SpecAugmentConfig
+from train_hooks.lengths import frame_counts
 
 
 def _bands(size: int, extents: Tensor, counts: Tensor, most: int, narrowest: Tensor, widest: Tensor) -> Tensor:
@@ -41,7 +42,7 @@ class SpecAugment(nn.Module):
             return features
         (rows, steps, bins), settings = features.shape, self.settings
         ones = torch.ones(rows, 1, device=features.device, dtype=torch.float32)
-        frames = ones * steps if lengths is None else lengths.to(ones)[:, None]
+        frames = ones * steps if lengths is None else frame_counts(features, lengths).to(ones)[:, None]
 
         def in_frames(setting: float) -> Tensor:
             return (frames * setting).round() if setting < 1 else ones * setting

@@ -1,6 +1,7 @@
 """A YAML file and overrides to a checked `Config`."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -57,10 +58,8 @@ def _interpolated(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _describe(error: Any) -> str:
-    # Pydantic adds the branch of a union to the place; those are never plain lower-case words.
-    place = [
-        str(part) for part in error["loc"] if str(part).replace("_", "").isalnum() and str(part) == str(part).lower()
-    ]
+    # Pydantic adds the branch of a union to the place: a type's name.
+    place = [part for part in map(str, error["loc"]) if re.fullmatch(r"(?!int$|str$)[a-z0-9_]+", part)]
     problem = error["msg"].removeprefix("Value error, ")
     if error["type"] == "missing":
         problem = "this key is required."
@@ -108,6 +107,7 @@ def _resolve(document: Any, overrides: Sequence[str]) -> Config:
 
 def load_config(config: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     """From a YAML file or a mapping of the same shape."""
+    overrides = [overrides] if isinstance(overrides, str) else overrides
     if isinstance(config, Config):
         return _resolve(config.model_dump(exclude_unset=True), overrides) if overrides else config
     name = "config" if isinstance(config, Mapping) else os.fspath(config)

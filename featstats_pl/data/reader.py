@@ -1,5 +1,6 @@
 """Reading a shard: filter, decode, resample, augment if asked, and cut for the front end."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -164,9 +165,11 @@ class Reader:
         reason = printable(redact(str(error)))
         if isinstance(error, NothingToCount):
             return Skip(name, place, reason, "empty")
+        if isinstance(error, Unreadable) and error.missing_path and name != place and not os.path.isabs(name):
+            reason += " (if its path is relative, the source's root says where that starts)"
         if not self.skip_bad:
             what = place if name in place else f"{name} in {place}"
-            raise FeatstatsError(f"{what}: {reason}. Mend or remove it, or set data.on_error: skip.") from None
+            raise FeatstatsError(f"{what}: {reason}. To leave such items out, set data.on_error: skip.") from None
         if isinstance(error, Unreadable):
             return Skip(
                 name, place, reason, "unreadable", missing_path=error.missing_path and printable(error.missing_path)

@@ -1,8 +1,17 @@
 """The `frontend` section in its three forms."""
 
+import re
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from featstats_pl import limits
 from featstats_pl.errors import suggest
@@ -53,6 +62,13 @@ class LogMelOptions(WaveformOptions):
         if not isinstance(name, str) or name not in PRESETS:
             raise ValueError(f"unknown preset '{name}'. {suggest(str(name), PRESETS)}")
         return PRESETS[name].resolve(given)
+
+    @field_validator("win_length", "hop_length", "pad_start", mode="before")
+    @classmethod
+    def _not_seconds(cls, size: Any) -> Any:
+        if re.fullmatch(r"0?\.\d*[1-9]", str(size)):
+            raise ValueError(f"should be in samples, not seconds, but is {size}.")
+        return size
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:

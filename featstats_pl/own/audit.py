@@ -14,7 +14,7 @@ from featstats_pl.arrays import Array
 from featstats_pl.config.schema import DataConfig
 from featstats_pl.errors import ConfigError
 from featstats_pl.own.batches import fingerprint, utterances
-from featstats_pl.own.rebuild import with_generators_moved_on
+from featstats_pl.own.iterable import with_generators_moved_on
 from featstats_pl.ranks import Ranks
 
 TRIAL_ITEMS = 64

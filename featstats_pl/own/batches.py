@@ -1,5 +1,6 @@
 """The user's batches, taken apart into utterances without their padding."""
 
+import logging
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,8 +12,18 @@ from featstats_pl.arrays import Array
 from featstats_pl.config.schema import BatchConfig
 from featstats_pl.errors import ConfigError
 
+log = logging.getLogger(__name__)
+
+_PADDING_SAMPLES, _PADDING_FRAMES = 160, 2  # this many equal ones at an utterance's end look like padding
+_PADDED_SHARE = 0.1
+
 
 def _field(batch: Any, key: int | str, name: str) -> Any:
+    """A key with dots leads into nested parts, unless the batch has that very key."""
+    if isinstance(key, str) and "." in key and not (isinstance(batch, Mapping) and key in batch):
+        for step in key.split("."):
+            batch = _field(batch, int(step) if step.isdecimal() else step, name)
+        return batch
     try:
         if isinstance(key, str) and not isinstance(batch, Mapping):
             return getattr(batch, key)
@@ -82,8 +93,24 @@ def utterances(batches: Iterable[Any], spec: BatchConfig) -> Iterator[Array]:
         )
         rows = [_time_first(row, spec.layout) for row in rows]
         if spec.lengths is not None and rows:
-            rows = _unpadded(rows, _array(_field((batch,) if bare else batch, spec.lengths, "lengths")), spec.layout)
+            lengths = _field((batch,) if bare else batch, spec.lengths, "lengths")
+            if isinstance(lengths, Mapping):
+                keys = ", ".join(f"{spec.lengths}.{key}" for key in lengths)
+                raise ConfigError(f"data.batch.lengths names a mapping. Choose from: {keys}.")
+            rows = _unpadded(rows, _array(lengths), spec.layout)
         yield from rows
+
+
+def warning_of_padding(found: Iterable[Array]) -> Iterator[Array]:
+    """For utterances that are said to have none."""
+    count = padded = 0
+    for values in found:
+        tail = values[-(_PADDING_SAMPLES if values.shape[1] == 1 else _PADDING_FRAMES) :]
+        count, padded = count + 1, padded + (len(tail) > 1 and tail.size > 0 and bool((tail == tail.flat[0]).all()))
+        yield values
+    if padded > _PADDED_SHARE * count:
+        remedy = "If that is padding, it was counted: set data.batch.lengths."
+        log.warning("%d of %d utterances end in one repeated value. %s", padded, count, remedy)
 
 
 def fingerprint(values: Array) -> int:

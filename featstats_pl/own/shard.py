@@ -15,8 +15,9 @@ from featstats_pl.audio.stream import Audio
 from featstats_pl.config.schema import Config
 from featstats_pl.errors import ConfigError
 from featstats_pl.own.audit import STILL_RANDOM, TRIAL_ITEMS, Audit, Trial
-from featstats_pl.own.batches import utterances
-from featstats_pl.own.rebuild import is_map_style, one_epoch, over_indices, training_indices, workers_of
+from featstats_pl.own.batches import utterances, warning_of_padding
+from featstats_pl.own.iterable import one_epoch, workers_of
+from featstats_pl.own.map_style import is_map_style, over_indices, training_indices
 from featstats_pl.ranks import Ranks
 from featstats_pl.sources.shard import Item, Shard, Signal, Wanted
 
@@ -84,13 +85,14 @@ def loader_shard(
     if is_map_style(loader):
         loader, indices = _map_style(loader, config, ranks, most)
     else:
-        loader = one_epoch(loader)
+        loader = one_epoch(loader, ranks)
         audit = Audit(config.data, ranks, workers_of(loader))
         if isinstance(loader, Iterator):
             log.warning("An iterator can be read only once, so random values in it cannot be detected.")
         else:
             audit.before(loader)
     found = utterances(loader, config.data.batch)
+    found = warning_of_padding(found) if config.data.batch.lengths is None else found
     found = islice(audit.watch(found) if audit else found, most)
     name = f"your loader on rank {ranks.rank}" if ranks.size > 1 else "your loader"
     return LoaderShard(

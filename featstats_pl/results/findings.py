@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featstats_pl.errors import first_few
+from featstats_pl.errors import counted, first_few
 from featstats_pl.results.result import Result
 from featstats_pl.stats import marks
 from featstats_pl.stats.profile import EXTREMES, TRAITS
@@ -89,7 +89,7 @@ def _mixed_rates(result: Result) -> Iterator[Finding]:
     if len(rates) > 1:
         yield Finding(
             "Mixed sample rates",
-            f"The audio has {first_few(f'{count:,} utterances at {rate} Hz' for rate, count in rates)}.",
+            f"The audio has {first_few(counted(count, 'utterance') + f' at {rate} Hz' for rate, count in rates)}.",
             "Check that this is meant, and that training resamples as frontend.resampler does.",
             [name for rate, _ in rates[1:] for name in result.tally.marks.examples[marks.RATE + rate]][
                 : marks.EXAMPLES

@@ -85,6 +85,8 @@ def publish(
     try:
         with staged(folder) as staging:
             if result.part is None:
+                if (field := result.settings.get("group_by")) and not result.tally.groups:
+                    raise Refused(f"stats.group_by: no utterance has a field '{field}'.")
                 _stage_formats(staging, result, result.formats)
             _stage(staging, extras())
             _stage(staging, shards or {})

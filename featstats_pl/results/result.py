@@ -107,7 +107,7 @@ class Result:
         """Write stats.json and these formats, as `fit` does."""
         from featstats_pl.results.publish import save  # which builds on this module
 
-        save(self, Path(folder), list(formats))
+        save(self, Path(folder), [formats] if isinstance(formats, str) else list(formats))
 
 
 _PROVENANCE = [one.name for one in fields(Result) if one.name != "tally"]

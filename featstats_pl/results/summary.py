@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from featstats_pl.errors import first_few
+from featstats_pl.errors import counted, first_few
 from featstats_pl.formats.tokens import usage
 from featstats_pl.results.findings import findings
 from featstats_pl.results.result import Result
@@ -42,7 +42,7 @@ def facts(result: Result) -> dict[str, str]:
     tally, rows = result.tally, {}
     width = f" of {len(tally.moments.mean)} values" if tally.moments else ""
     hours = f"{duration_in_words(tally.seconds)}, " if tally.seconds else ""
-    rows["Counted"] = f"{hours}{tally.utterances:,} utterances, {tally.frames:,} frames{width}"
+    rows["Counted"] = f"{hours}{counted(tally.utterances, 'utterance')}, {counted(tally.frames, 'frame')}{width}"
     if result.sample:
         rows["A sample"] = _sample_in_words(result.sample)
     skipped = ", ".join(f"{count:,} {kind}" for kind, count in skip_counts(result).items())

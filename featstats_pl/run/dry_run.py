@@ -65,4 +65,6 @@ def dry_run(job: Job) -> None:
         width = f" of {len(tally.moments.mean)} values" if tally.moments else ""
         found = f"{tally.frames:,} frames{width}, {tally.filtered} filtered, {len(tally.skips)} skipped"
         log.info("%s: %s shards%s. Tried %d: %s.", source, f"{len(shards):,}", listed, tally.items, found)
+    if pipeline.reader.wanted.field and everything.utterances and not everything.groups:
+        log.warning("stats.group_by: none of the items tried has a field '%s'.", config.stats.group_by)
     log.info("The dry run found no fault. Nothing was written.")

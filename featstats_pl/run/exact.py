@@ -8,7 +8,7 @@ from pathlib import Path
 from featstats_pl.data.reader import Task
 from featstats_pl.data.survey import Survey, survey
 from featstats_pl.digests import digest
-from featstats_pl.errors import FeatstatsError
+from featstats_pl.errors import FeatstatsError, counted
 from featstats_pl.ranks import Ranks
 from featstats_pl.results.staging import PRIVATE, writing_to
 from featstats_pl.run.dump import Dump, DumpLayout
@@ -102,7 +102,7 @@ class ExactPass:
                 usable = [task for task in tasks if read_piece(self.dump.pieces, task.key)]
         covered = self.saved.restore(usable, self.outcome.collect)
         if covered:
-            done = f"{len(covered):,} of {len(tasks):,} shards ({self.outcome.tally.utterances:,} utterances)"
+            done = f"{len(covered):,} of {len(tasks):,} shards ({counted(self.outcome.tally.utterances, 'utterance')})"
             log.info("Reused saved progress for %s. --recompute reads everything again.", done)
         elif self.saved.other_settings_exist() and not self.job.recompute:
             log.info("Saved progress is not reused: it is for another front end, other filters or other statistics.")

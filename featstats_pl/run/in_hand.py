@@ -9,6 +9,7 @@ from featstats_pl.config.combinations import check_own_loader
 from featstats_pl.config.load import validated
 from featstats_pl.config.schema import Config
 from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.errors import ConfigError
 from featstats_pl.own.audit import random_state
 from featstats_pl.ranks import Ranks
 from featstats_pl.results.result import Result
@@ -40,6 +41,12 @@ def compute_stats(
     preset's name, or a mapping like the config's section. It is "BTD" or "BDT" for finished features.
     Where torch.distributed is initialised, every rank must call this, and every rank gets the result.
     """
+    if hasattr(loader, "train_dataloader"):
+        raise ConfigError(
+            "compute_stats takes a loader. Call the module's setup('fit'), and pass its train_dataloader()."
+        )
+    if isinstance(frontend, torch.nn.Module):
+        raise ConfigError("Give the front end as {'class_path': ..., 'init_args': ...}, so that the result records it.")
     batch = {"values": values, "lengths": lengths, "layout": layout, "sample_rate": sample_rate}
     data = {"batch": batch, "allow_random": allow_random, "allow_repeats": allow_repeats}
     config = validated(

@@ -16,6 +16,7 @@ from featstats_pl.yaml_files import flat_records
 log = logging.getLogger(__name__)
 
 _RATE = 16000
+_LIBRISPEECH_SUBSET = re.compile(r"(train|dev|test)-[\w-]+")
 
 
 def _corpus_folder(path: str, *names: str) -> Path:
@@ -46,7 +47,10 @@ def _set_samples(entry: Entry, start: int, stop: int) -> Entry:
 
 def librispeech_entries(path: str, request: Request) -> Iterator[Entry]:
     root = _corpus_folder(path, "LibriSpeech")
-    for subset in _chosen(_folders_in(root), request.source.subsets, f"LibriSpeech in {path}"):
+    present, asked = _folders_in(root), request.source.subsets
+    if _LIBRISPEECH_SUBSET.fullmatch(root.name) and all(name.isdigit() for name in present):
+        present, asked = {root.name: root}, asked or [root.name]
+    for subset in _chosen(present, asked, f"LibriSpeech in {path}"):
         for chapter, found in groupby(walk(str(subset), (".flac", ".trans.txt")), os.path.dirname):
             texts: dict[str, str | None] = {}
             for file in found:

@@ -5,7 +5,7 @@ import re
 from itertools import islice
 
 from featstats_pl.sources.json_records import records
-from featstats_pl.sources.paths import has_suffix, walk
+from featstats_pl.sources.paths import LIST_SUFFIXES, has_suffix, walk
 from featstats_pl.sources.table import SOURCES
 from featstats_pl.text import lines
 
@@ -60,7 +60,7 @@ def detect_type(place: str, stored: bool) -> str | None:
     name = place.lower().removesuffix(".gz")
     if name.endswith((".json", ".jsonl", ".ndjson")):
         return _of_json(place, stored)
-    if name.endswith((".txt", ".lst", ".list")):
+    if name.endswith(LIST_SUFFIXES):
         listed = _by_suffix(next(lines(place), (0, ""))[1].strip('"'))
-        return listed if listed and SOURCES[listed].files else None
+        return listed if listed and not SOURCES[listed].manifest else None
     return None

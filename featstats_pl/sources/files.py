@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from featstats_pl.errors import BadItem, FeatstatsError
 from featstats_pl.sources.entry import Entry, Request, integer
 from featstats_pl.sources.fetch import is_command
-from featstats_pl.sources.paths import AUDIO_SUFFIXES, Resolver, has_suffix, is_companion, walk
+from featstats_pl.sources.paths import AUDIO_SUFFIXES, has_suffix, listed_in, walk
 from featstats_pl.sources.remote import is_url
 from featstats_pl.sources.tensors import open_npy
 from featstats_pl.text import lines
@@ -29,7 +29,8 @@ class FileKind:
             elif has_suffix(place, self.suffixes):
                 yield self._on_disk(place, key)
             else:
-                yield from self._listed(place, request, key)
+                for line, written, path in listed_in(place, request.source):
+                    yield Entry(written, path, self.store, key, line=line)
 
     def _on_disk(self, path: str, key: str | None) -> Entry:
         entry = Entry(path, os.path.abspath(path), self.store, key)
@@ -39,13 +40,6 @@ class FileKind:
         except OSError:
             pass  # a broken link, which reading will name
         return entry
-
-    def _listed(self, list_file: str, request: Request, key: str | None) -> Iterator[Entry]:
-        resolve = Resolver(list_file, request.source)
-        for line, path in lines(list_file):
-            path = path[1:-1] if len(path) > 2 and path[0] == path[-1] == '"' else path
-            if not is_companion(path):
-                yield Entry(path, resolve(path, line), self.store, key, line=line)
 
 
 AUDIO = FileKind("audio", AUDIO_SUFFIXES)

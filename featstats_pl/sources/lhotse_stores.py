@@ -67,18 +67,18 @@ class LhotseStore:
     def read_cut(self, file: Any, span: tuple[str, int, int]) -> Iterator[Array]:
         """`span` is (storage key, first row, rows)."""
         key, first, count = span
-        if not count:
-            raise NothingToCount("too short for one frame")
         try:
             frames = np.asarray(self.rows(file, key, first, first + count))
         except KeyError:
             raise BadItem(f"the store has no key '{key}'") from None
         except (OSError, ValueError, TypeError, RuntimeError, AttributeError) as error:
             raise BadItem(f"its stored features are damaged ({error})") from None
-        if len(frames) < max(1, count - 1):
+        if len(frames) < count - 1:
             raise BadItem(
                 f"the cut spans {count:,} frames from frame {first:,}, and the store has {len(frames):,} there"
             )
+        if not len(frames):
+            raise NothingToCount("too short for one frame")
         frames = as_frames(frames[:, None] if frames.ndim == 1 else frames)
         # Lhotse repeats the last frame where rounding asks for one more than is stored.
         yield np.concatenate([frames, frames[-1:]]) if len(frames) == count - 1 else frames

@@ -8,7 +8,7 @@ from featstats_pl.errors import ConfigError, FeatstatsError, first_few, suggest
 from featstats_pl.redact import redact
 from featstats_pl.sources.detect import detect_type
 from featstats_pl.sources.fetch import is_command
-from featstats_pl.sources.paths import data_among, expand, has_suffix, refuse_pipe, walk
+from featstats_pl.sources.paths import LIST_SUFFIXES, data_among, expand, has_suffix, listed_in, refuse_pipe, walk
 from featstats_pl.sources.remote import is_url
 from featstats_pl.sources.table import SOURCES, SourceType
 
@@ -35,10 +35,13 @@ def _detected(places: list[str], stored: bool, key: str) -> str:
     return str(found.pop())
 
 
-def _shard_files(places: list[str], kind: SourceType) -> list[str]:
+def _shard_files(places: list[str], kind: SourceType, config: SourceConfig) -> list[str]:
     files = []
     for place in places:
-        found = list(walk(place, kind.suffixes)) if os.path.isdir(place) else [place]
+        if os.path.isfile(place) and has_suffix(place, LIST_SUFFIXES):
+            found = [path for _, _, path in listed_in(place, config)]
+        else:
+            found = list(walk(place, kind.suffixes)) if os.path.isdir(place) else [place]
         if not found:
             raise FeatstatsError(f"{place} holds no file that ends in {', '.join(kind.suffixes)}.")
         files += found
@@ -68,7 +71,7 @@ def _locate(config: SourceConfig, stored: bool, key: str) -> Source:
         if (is_url(place) or is_command(place)) and not fetchable:
             raise ConfigError(f"{key}.path: this {name} source must be local, but is {redact(place)}.")
     shown = config.name or redact(first_few(config.path, 1))
-    return Source(config, shown, name, _shard_files(places, kind) if kind.shard else places)
+    return Source(config, shown, name, _shard_files(places, kind, config) if kind.shard else places)
 
 
 def locate(configs: list[SourceConfig], *, stored: bool, key: str = "data.sources") -> list[Source]:

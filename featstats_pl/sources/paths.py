@@ -17,12 +17,14 @@ from featstats_pl.redact import redact
 from featstats_pl.sources import remote
 from featstats_pl.sources.entry import BadLine
 from featstats_pl.sources.fetch import is_command
+from featstats_pl.text import lines
 
 AUDIO_SUFFIXES = tuple(
     f".{suffix}"
     for suffix in "wav wave flac mp3 ogg oga opus m4a m4b mp4 aac webm mka wma amr sph nist wv1 wv2 aif aiff aifc au "  # noqa: SIM905
     "caf w64 rf64 wv ape".split()
 )
+LIST_SUFFIXES = (".txt", ".lst", ".list", ".txt.gz", ".lst.gz", ".list.gz")
 _CHECKED_FOR_CONFLICT = 1000
 _MOST_BRACES = 64
 
@@ -148,3 +150,12 @@ class Resolver:
         elif holders:
             self._base = holders[0]
         self._checks_left -= bool(holders)
+
+
+def listed_in(list_file: str, source: SourceConfig) -> Iterator[tuple[int, str, str]]:
+    """(line, the path as written, the path made absolute) for a text list."""
+    resolve = Resolver(list_file, source)
+    for line, path in lines(list_file):
+        path = path[1:-1] if len(path) > 2 and path[0] == path[-1] == '"' else path
+        if not is_companion(path):
+            yield line, path, resolve(path, line)

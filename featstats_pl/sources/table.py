@@ -32,12 +32,12 @@ SOURCES = {
     "files": SourceType(files=files.AUDIO.entries, options=_PATHS, suffixes=AUDIO_SUFFIXES),
     "webdataset": SourceType(
         shard=lambda _, fields: ArchiveShard(**fields),
-        options=("allow_pipes",),
+        options=_PATHS,
         suffixes=(".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip"),
     ),
     "parquet": SourceType(
         shard=lambda source, fields: ParquetShard(column=source.column, **fields),
-        options=("column",),
+        options=("root", "column"),
         suffixes=(".parquet",),
     ),
     "caiman": SourceType(manifests.caiman_entries, options=_PATHS),

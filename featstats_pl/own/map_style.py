@@ -1,8 +1,7 @@
-"""A fresh loader over the user's data set and collate function, without what repeats or drops items."""
+"""A fresh loader over the user's map-style data set and collate function, which reads each index once."""
 
 import copy
 import logging
-from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -34,7 +33,9 @@ def is_map_style(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
 
 
-def _like(loader: DataLoader[Any], dataset: Any, *, workers: int | None = None, **batching: Any) -> DataLoader[Any]:
+def loader_like(
+    loader: DataLoader[Any], dataset: Any, *, workers: int | None = None, **batching: Any
+) -> DataLoader[Any]:
     workers = loader.num_workers if workers is None else workers
     return DataLoader(
         dataset,
@@ -105,65 +106,11 @@ def over_indices(loader: DataLoader[Any], indices: Int64, *, trial: bool = False
         # A custom batch sampler may bound a batch's size in seconds, which we could exceed.
         size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
         batches = BatchSampler(indices.tolist(), size, drop_last=False)
-        return _like(loader, loader.dataset, workers=workers, batch_sampler=[*batches] * times if trial else batches)
+        return loader_like(
+            loader, loader.dataset, workers=workers, batch_sampler=[*batches] * times if trial else batches
+        )
     with torch.random.fork_rng(devices=[]):
         first = next(iter(_own_copy(loader.sampler, loader)), 0)
     takes_lists = isinstance(first, list | tuple)  # the data set makes the batches
     sampler = indices[:, None].tolist() if takes_lists else indices.tolist()
-    return _like(loader, loader.dataset, workers=workers, sampler=sampler * times, batch_size=None)
-
-
-def _is_needless(stage: Any) -> bool:
-    """check_empty raises in a worker that has no shard; shuffling before a split gives each worker another order."""
-    import webdataset
-
-    shuffles = isinstance(stage, webdataset.detshuffle) or getattr(stage, "f", None) is webdataset.filters._shuffle
-    return shuffles or stage is webdataset.compat.check_empty
-
-
-def _stage_once(stage: Any) -> Any:
-    import webdataset
-
-    if isinstance(stage, webdataset.ResampledShards) or getattr(stage, "mode", None) == "resampled":
-        raise ConfigError(
-            "Your webdataset pipeline has resampled=True, so it never ends and repeats shards. "
-            "Switch that off for the pass with data.stats_args, and split with nodesplitter=webdataset.split_by_node."
-        )
-    if stage is webdataset.shardlists.single_node_only:
-        return webdataset.split_by_node
-    if isinstance(stage, webdataset.filters.FilterFunction) and stage.f is webdataset.filters._batched:
-        stage = copy.copy(stage)
-        stage.args, stage.kw = stage.args[:2], {**stage.kw, "partial": True}
-    return one_epoch(stage)
-
-
-def one_epoch(loader: Any) -> Any:
-    """A copy of an iterable loader or webdataset pipeline that ends, and keeps its last batch."""
-    if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset):
-        return _like(loader, one_epoch(loader.dataset), batch_size=loader.batch_size)
-    if any(cls.__module__ == "webdataset.pipeline" for cls in type(loader).__mro__):
-        loader = copy.copy(loader)
-        loader.repetitions, loader.nsamples = 1, -1  # with_epoch and repeat
-        loader.pipeline = [_stage_once(stage) for stage in loader.pipeline if not _is_needless(stage)]
-    return loader
-
-
-class _SecondRound(IterableDataset[Any]):
-    def __init__(self, dataset: IterableDataset[Any]) -> None:
-        self.dataset = dataset
-
-    def __iter__(self) -> Iterator[Any]:
-        next(iter(self.dataset), None)
-        return iter(self.dataset)
-
-
-def with_generators_moved_on(loader: Any) -> Any:
-    """Every new worker gets the data set's own random generator in the same state, and so would draw the same."""
-    if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset) and loader.num_workers:
-        return _like(loader, _SecondRound(loader.dataset), batch_size=loader.batch_size)
-    return loader
-
-
-def workers_of(loader: Any) -> int:
-    stages = [loader, *getattr(loader, "pipeline", ())]
-    return max((stage.num_workers for stage in stages if isinstance(stage, DataLoader)), default=0)
+    return loader_like(loader, loader.dataset, workers=workers, sampler=sampler * times, batch_size=None)
