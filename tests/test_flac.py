@@ -1,6 +1,8 @@
 """Our FLAC decoder, on what libFLAC and FFmpeg write, and on frames that the format allows but they never write."""
 
 import io
+import subprocess
+import sys
 
 import av
 import numpy as np
@@ -120,6 +122,23 @@ def test_nothing_is_decoded_past_a_frame_that_is_out_of_place(frames, length):
     np.testing.assert_array_equal(next(blocks)[:, 0] * 32768, np.repeat(np.arange(20), 100))
     with pytest.raises(BadItem, match="damaged"):
         next(blocks)
+
+
+@pytest.mark.parametrize("length", [4000, 8000, 0])
+def test_frames_of_a_second_stream_under_the_first_ones_header_are_refused(length):
+    with pytest.raises(BadItem, match=r"joined|damaged"):
+        decoded(flac_file(CONSTANT * 2, length))
+
+
+def test_what_libsndfile_writes_to_a_pipe(tmp_path):
+    samples = varied(np.random.default_rng(0), 30000, 1, 16)
+    np.save(tmp_path / "samples.npy", samples)
+    script = "import numpy, soundfile; soundfile.write(1, numpy.load('samples.npy'), 16000, format='FLAC')"
+    data = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, check=True).stdout
+    assert open_audio(Blob(data)).length is None
+    assert_decodes_to(data, samples)
+    with pytest.raises(BadItem, match="truncated"):
+        decoded(data[: data.rindex(b"\xff\xf8")] + data[-27:])  # without the last frame
 
 
 def test_a_header_that_contradicts_the_frames_is_refused():

@@ -12,7 +12,9 @@ from featstats_pl.audio.stream import Audio, block_rows, is_tag_or_padding
 from featstats_pl.errors import BadItem
 
 _START = re.compile(rb"fLaC[\0\x80]\0\0\x22")  # the magic, and the header of the STREAMINFO block
+_FRAME = re.compile(rb"\xff[\xf8\xf9]")
 _LAST_BLOCK = 0x80
+_LENGTH_MASK = (1 << 36) - 1
 
 
 def _first_frame(blob: Blob) -> int:
@@ -28,7 +30,7 @@ def _stream_info(blob: Blob) -> tuple[StreamInfo, int | None]:
     """With the length in samples, where it is known."""
     fields, longest_frame = int.from_bytes(blob.read(18, 8), "big"), int.from_bytes(blob.read(10, 2), "big")
     stream = StreamInfo(fields >> 44, (fields >> 41 & 7) + 1, (fields >> 36 & 31) + 1, longest_frame or 0xFFFF)
-    return stream, fields & (1 << 36) - 1 or None
+    return stream, fields & _LENGTH_MASK or None
 
 
 def _in_range(samples: Array) -> Array:
@@ -36,6 +38,11 @@ def _in_range(samples: Array) -> Array:
     if not -1 <= samples.min() <= samples.max() <= 1:
         raise BadItem("damaged: it decodes to samples beyond full scale")
     return samples
+
+
+def _appended_length(rest: memoryview) -> int | None:
+    """On a pipe, libsndfile appends what it meant to put in the header: the MD5, the length and two frame sizes."""
+    return int.from_bytes(rest[16:21], "big") & _LENGTH_MASK if len(rest) == 16 + 5 + 6 else None
 
 
 def open_flac(blob: Blob) -> Audio:
@@ -53,7 +60,10 @@ def open_flac(blob: Blob) -> Audio:
         rest = blob.data[place[0] :]
         if _START.search(rest):
             raise BadItem("files were joined: a second FLAC header follows the sound")
-        if length is None and not is_tag_or_padding(rest):  # with a length, the count shows what is missing
+        if rows == length and _FRAME.match(rest):  # as `ffmpeg -c copy` joins them
+            raise BadItem(f"files were joined: frames go on past the header's {rows:,} samples; encode it again")
+        # With a length, the count shows what is missing.
+        if length is None and not is_tag_or_padding(rest) and _appended_length(rest) != rows:
             raise BadItem(f"truncated or damaged: no whole frame follows after {rows / stream.rate:.2f} s")
 
     return Audio(stream.rate, length, blocks)
