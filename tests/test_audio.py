@@ -1,5 +1,6 @@
 """Audio files as people have them: read to the end, or refused."""
 
+import contextlib
 import struct
 
 import numpy as np
@@ -106,6 +107,20 @@ def test_truncation_is_refused(name, share):
 def test_sound_past_the_header_is_not_dropped_silently(data):
     with pytest.raises(BadItem):
         decoded(data)
+
+
+JOINED = {
+    **{name: data for name, data in (EXACT | LOSSY).items() if "tag" not in name and "chunk" not in name},
+    **{f"{kind} of odd size": encoded(CLIP[:20001], kind, subtype="PCM_S8") for kind in ("AIFF", "AU", "CAF")},
+    "AU little-endian": encoded(CLIP, "AU", endian="LITTLE"),
+}
+
+
+@pytest.mark.parametrize("name", JOINED)
+def test_joined_files_are_read_to_the_end_or_refused(name):
+    one = len(decoded(JOINED[name]))
+    with contextlib.suppress(BadItem):
+        assert len(decoded(JOINED[name] * 2)) >= 2 * one - 2048
 
 
 @pytest.mark.parametrize(

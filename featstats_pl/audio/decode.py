@@ -8,19 +8,17 @@ from featstats_pl.arrays import Array
 from featstats_pl.audio.blob import Blob
 from featstats_pl.audio.ffmpeg import open_with_ffmpeg
 from featstats_pl.audio.flac import open_flac
+from featstats_pl.audio.joined import holds_a_second_file
 from featstats_pl.audio.mp3 import open_mp3
 from featstats_pl.audio.ogg import open_ogg
-from featstats_pl.audio.pcm import open_sphere, open_wav
+from featstats_pl.audio.pcm import WAV_MAGIC, open_sphere, open_wav
 from featstats_pl.audio.sndfile import open_with_sndfile
 from featstats_pl.audio.stream import Audio
 from featstats_pl.errors import BadItem
 
 _DECODERS = {
     b"fLaC": open_flac,
-    b"RIFF": open_wav,
-    b"RIFX": open_wav,
-    b"RF64": open_wav,
-    b"BW64": open_wav,
+    **dict.fromkeys(WAV_MAGIC, open_wav),
     b"NIST": open_sphere,
     b"OggS": open_ogg,
 }
@@ -42,6 +40,8 @@ def _open(blob: Blob) -> Audio:
         return _DECODERS[magic](blob)
     if magic[0] == 0xFF and magic[1] & 0xE6 == 0xE2:
         return open_mp3(blob)
+    if holds_a_second_file(blob):
+        raise BadItem("files were joined: a second header follows the sound")
     return (open_with_sndfile(blob) if magic in _SNDFILE_MAGIC else None) or open_with_ffmpeg(blob)
 
 

@@ -13,6 +13,7 @@ from featstats_pl.audio.sndfile import open_with_sndfile, read_raw
 from featstats_pl.audio.stream import UNKNOWN_SIZES, Audio, block_rows
 from featstats_pl.errors import BadItem
 
+WAV_MAGIC = (b"RIFF", b"RIFX", b"RF64", b"BW64")
 # (format tag, bytes in a sample): libsndfile's name
 _WAV_ENCODINGS = {
     (1, 1): "PCM_U8",
@@ -65,7 +66,7 @@ def _only_metadata(blob: Blob, position: int, order: str) -> bool:
         name, size = struct.unpack_from(f"{order}4sI", blob.data, position)
         if name.startswith((b"ID3", b"TAG", b"APET", b"LIST")):
             return True
-        if name in (b"RIFF", b"data") or not _CHUNK_NAME.fullmatch(name) or position + 8 + size > len(blob):
+        if name in (*WAV_MAGIC, b"data") or not _CHUNK_NAME.fullmatch(name) or position + 8 + size > len(blob):
             return len(blob) - position <= 4096 and not any(blob.data[position:])
         position += 8 + size
     return True
