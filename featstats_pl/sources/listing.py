@@ -11,6 +11,7 @@ from array import array
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, fields
 from functools import partial
+from itertools import accumulate, islice
 from operator import attrgetter
 
 import numpy as np
@@ -28,6 +29,7 @@ MOST_BYTES = 128 << 20
 BYTES_PER_SECOND = 32_000
 USUAL_BYTES = 10 * BYTES_PER_SECOND
 SKETCH_SIZE = 512
+_BATCH = 256  # entries; a column at a time is faster than an entry at a time
 
 _lasting_fields = attrgetter(*(field.name for field in fields(Entry) if field.name not in ("line", "modified")))
 _MARSHAL_VERSION = 2  # later ones write equal values in different ways
@@ -79,19 +81,24 @@ class Listing:
         self.name, self.spool, self.has_groups = name, spool, False
         offsets, lines, modified, ids, recordings = (array("q") for _ in range(5))
         locations, cut_hashes, weights, starts = array("Q"), array("I"), array("f"), array("f")
-        for entry in entries:
-            if not wanted.text and isinstance(entry.text, str):
-                entry.text = len(entry.text) if wanted.text_length else None
-            self.has_groups |= entry.group is not None
-            offsets.append(spool.append(marshal.dumps(_lasting_fields(entry), _MARSHAL_VERSION)))
-            lines.append(entry.line)
-            modified.append(entry.modified)
-            ids.append(hash(entry.id))
-            locations.append(hash64(f"{entry.path} {entry.key or ''} {entry.start or 0} {entry.channels or [0]}"))
-            cut_hashes.append(zlib.crc32(entry.id.rpartition("/")[2].encode(errors="replace")))
-            weights.append(entry.size or (entry.duration or 0) * BYTES_PER_SECOND or USUAL_BYTES)
-            recordings.append(0 if entry.start is None else hash(entry.path) or 1)
-            starts.append(entry.start or 0)
+        entries = iter(entries)
+        while batch := list(islice(entries, _BATCH)):
+            for one in batch:
+                if not wanted.text and isinstance(one.text, str):
+                    one.text = len(one.text) if wanted.text_length else None
+                self.has_groups |= one.group is not None
+            packed = [marshal.dumps(values, _MARSHAL_VERSION) for values in map(_lasting_fields, batch)]
+            offsets.fromlist(list(accumulate(map(len, packed[:-1]), initial=spool.append(b"".join(packed)))))
+            lines.fromlist([one.line for one in batch])
+            modified.fromlist([one.modified for one in batch])
+            ids.fromlist([hash(one.id) for one in batch])
+            locations.fromlist(
+                [hash64(f"{one.path} {one.key or ''} {one.start or 0} {one.channels or [0]}") for one in batch]
+            )
+            cut_hashes.fromlist([zlib.crc32(one.id.rpartition("/")[2].encode(errors="replace")) for one in batch])
+            weights.fromlist([one.size or (one.duration or 0) * BYTES_PER_SECOND or USUAL_BYTES for one in batch])
+            recordings.fromlist([0 if one.start is None else hash(one.path) or 1 for one in batch])
+            starts.fromlist([one.start or 0 for one in batch])
         offsets.append(spool.size)
         spool.flush()
         self.id_hashes, self._offsets = np.frombuffer(ids, np.int64), np.frombuffer(offsets, np.int64)
