@@ -15,6 +15,7 @@ DEFAULT_PARTS = {
 MODULE_OF_PART = {
     **DEFAULT_PARTS,
     **dict.fromkeys(("listings", "speakers", "dump", "rows"), "scale"),
+    "gpu": "speed",
     "encoders": "encoders",
     "loader_setup": "loader",
     "sampling": "sampling",
@@ -29,7 +30,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("benchmarks/data"), help="needs 12 GB for 20 hours")
     parser.add_argument("--hours", type=float, default=20)
     parser.add_argument("--repeats", type=int, default=3, help="the fastest run counts")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for featstats_pl; peers use the CPU")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for featstats_pl")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(MODULE_OF_PART):
         parser.error(f"unknown parts: {', '.join(unknown)}")

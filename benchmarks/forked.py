@@ -44,9 +44,12 @@ def _import_everything() -> None:
     import featstats_pl
 
     ours = [module.name for module in pkgutil.walk_packages(featstats_pl.__path__, "featstats_pl.")]
-    for name in ("av", "torchaudio", "lhotse", "nvidia.dali", *ours):
+    for name in ("av", "torchaudio", *ours):
         if not name.endswith("__main__"):
             importlib.import_module(name)
+    for peer in ("lhotse", "nvidia.dali"):
+        with suppress(ModuleNotFoundError):  # only the parts that run it need it
+            importlib.import_module(peer)
     gc.freeze()
 
 

@@ -49,14 +49,14 @@ def dali(files: list[str], batch_size: int, sum_in_graph: bool) -> Iterator[Sums
                 yield values[0].shape[1], values[0].sum(axis=1), np.einsum("dt,dt->d", values[0], values[0])
 
 
-def _rnnt():
+def _rnnt(device: str = "cpu", center: bool = True):
     import torch
     import torchaudio
 
-    mel = torchaudio.transforms.MelSpectrogram(16000, n_fft=400, n_mels=80, hop_length=160)
+    mel = torchaudio.transforms.MelSpectrogram(16000, n_fft=400, n_mels=80, hop_length=160, center=center).to(device)
 
     def features(samples):
-        scaled = mel(samples).T * 32767.0**2
+        scaled = mel(samples).transpose(-1, -2) * 32767.0**2
         logs = torch.where(scaled > np.e, scaled.log(), scaled)
         return torch.where(logs <= np.e, logs / np.e, logs)
 
@@ -91,6 +91,33 @@ def in_workers(make_frontend, files: list[str], batch_size: int, extra_workers: 
         yield from batch
 
 
+def on_gpu(files: list[str], batch_size: int, spare_cores: int) -> Iterator[Sums]:
+    """Workers decode and pad. The GPU computes and sums, and the host waits for it only at the end."""
+    import soundfile
+    import torch
+
+    def padded(paths: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
+        # Each clip is mirrored at its own ends, so that the batch's padding reaches no frame that counts.
+        clips = [np.pad(soundfile.read(path, dtype="float32")[0], 200, "reflect") for path in paths]
+        frames = torch.tensor([(len(clip) - 400) // 160 + 1 for clip in clips])
+        return torch.nn.utils.rnn.pad_sequence([torch.from_numpy(clip) for clip in clips], batch_first=True), frames
+
+    workers = max(1, CORES - spare_cores)
+    batches = iter(
+        torch.utils.data.DataLoader(files, batch_size, num_workers=workers, collate_fn=padded, pin_memory=True)
+    )
+    frontend = _rnnt("cuda", center=False)
+    count = 0
+    sums = torch.zeros(2, 80, dtype=torch.float64, device="cuda")
+    for samples, frames in batches:
+        features = frontend(samples.cuda(non_blocking=True)).double()
+        counted = torch.arange(features.shape[1], device="cuda") < frames.cuda(non_blocking=True)[:, None]
+        features *= counted[:, :, None]
+        sums += torch.stack([features.sum((0, 1)), features.square().sum((0, 1))])
+        count += int(frames.sum())
+    yield count, *sums.cpu().numpy()
+
+
 def wenet(files: list[str]) -> Iterator[Sums]:
     """WeNet's steps, in one process. Unlike WeNet, it builds the resampler only once."""
     import soundfile
@@ -120,6 +147,7 @@ PEERS = {
     "torchaudio": (partial(in_workers, _rnnt), _LOADER_SETTINGS),
     "kaldi.fbank": (partial(in_workers, _kaldi), _LOADER_SETTINGS),
     "lhotse": (partial(in_workers, _lhotse), _LOADER_SETTINGS),
+    "torchaudio on the GPU": (on_gpu, [(16, 1), (64, 1), (32, 4)]),
     "wenet": (wenet, [()]),
     "numpy": (numpy_sum, [()]),
 }

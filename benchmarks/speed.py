@@ -67,6 +67,20 @@ def peers(bench: Bench) -> None:
         row(kind, preset, name, f"{ours:.3f}", f"{theirs:.3f}", f"{theirs / ours:.1f}x", *memory, f"{off:.0e}")
 
 
+def gpu(bench: Bench) -> None:
+    """With --device cuda: both of our arrangements, against a script on the same GPU and cores."""
+    runs = {
+        "torchaudio on the GPU": _peer(bench, "torchaudio on the GPU", "flac"),
+        "Ours, front end in the workers": _ours(bench, "flac", "torchaudio_rnnt", "data.frontend_on=workers"),
+        "Ours, front end on the GPU": _ours(bench, "flac", "torchaudio_rnnt", "data.frontend_on=device"),
+    }
+    rates = _rates(bench, *runs.values())
+    header("Run", "s/h", "As fast as the script")
+    for name, rate in zip(runs, rates, strict=True):
+        row(name, f"{rate:.4f}", f"{rates[0] / rate:.2f}x")
+    print(f"\nThe results on the GPU differ by {disagreement(bench.result(), _peer_result(bench)):.0e}.")
+
+
 def stored(bench: Bench) -> None:
     header("Input", "Ours, s/h", "One NumPy sum, s/h", "Our time over NumPy's")
     for kind in ("npy", "safetensors"):
@@ -146,6 +160,7 @@ def startup(bench: Bench) -> None:
 
 PARTS = {
     "peers": peers,
+    "gpu": gpu,
     "stored": stored,
     "layouts": layouts,
     "archive": archive,
