@@ -1,7 +1,7 @@
-"""The corpus and the commands behind data/release-1. To store a release's files, run this with that release installed.
+"""The corpus and the commands behind data/release-N. To store a release's files, run this with that release installed.
 
-Fingerprints hold absolute paths and times of change. So the corpus is always found under /proc/self/cwd, whichever
-folder that is, and has fixed times.
+Fingerprints of format versions 1 and 2 hold absolute paths and times of change. So the corpus is always found under
+/proc/self/cwd, whichever folder that is, and has fixed times.
 """
 
 import json
@@ -42,7 +42,13 @@ CONFIGS = {
     "tokens": config({"path": "arrays"}, frontend=None, stats={"tokens": {"column": 1}}),
     "parts": config(KALDI, TARS, stats={"group_by": "speaker"}),
     "dump": config(KALDI, dump={"shards": 2}),
+    # From format version 2 on:
+    "weighted": config({**TARS, "weight": 1}, {"path": "list.txt", "weight": 3}, data={"exclude": "exclude.txt"}),
+    "listed": config({"path": "list.txt"}, data={"batch_size": 2}),
+    "stopped": config({"path": "list.txt"}),
+    "stopped-dump": config({"path": "list.txt"}),
 }
+LISTED = [f"{HERE}/clips/r{n}.flac" for n in (0, 1, 2, 3, 4)] * 6 + [f"{HERE}/late.flac"]
 
 
 def write_corpus():
@@ -55,6 +61,8 @@ def write_corpus():
         members = [member for member in tar if member.name.endswith(".flac")][:6]
         for number, member in enumerate(members):
             Path(f"corpus/clips/r{number}.flac").write_bytes(tar.extractfile(member).read())
+    shutil.copy("corpus/clips/r5.flac", "corpus/late.flac")
+    Path("exclude.txt").write_text(f"{HERE}/late.flac\n")
     segments = [(f"r{n % 6}-{n}", n % 6, n // 6 * 0.5, n // 6 * 0.5 + 0.4 + n % 4 * 0.2) for n in range(12)]
     nemo = [{"audio_filepath": f"{HERE}/clips/r{n}.flac", "duration": 1.0, "offset": 0.2, "text": "a"} for n in (0, 1)]
     for name, lines in {
@@ -62,6 +70,7 @@ def write_corpus():
         "kaldi/segments": [f"{name} r{n} {start:.2f} {end:.2f}" for name, n, start, end in segments],
         "kaldi/utt2spk": [f"{name} s{n % 2}" for name, n, *_ in segments],
         "kaldi/text": [f"{name} {'word ' * 2 * n}" for name, n, *_ in segments],
+        "list.txt": LISTED,
         "nemo.jsonl": [json.dumps(line) for line in nemo],
     }.items():
         Path("corpus", name).write_text("".join(f"{line}\n" for line in lines))
@@ -96,25 +105,39 @@ def tiny_model():
     return Model()
 
 
-def train(epochs, checkpoint=None):
+def train(epochs, checkpoint=None, name="mixed", overrides=("data.batch_size=13",), steps=-1):
     import lightning
 
     from featstats_pl import AudioDataModule
     from train_hooks import StatsCallback
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, callbacks=[StatsCallback()], **quiet)
-    trainer.fit(tiny_model(), AudioDataModule("mixed.yaml", ["data.batch_size=13"]), ckpt_path=checkpoint)
+    limits = {"max_epochs": epochs, "max_steps": steps}
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[StatsCallback()], **limits, **quiet)
+    trainer.fit(tiny_model(), AudioDataModule(f"{name}.yaml", overrides), ckpt_path=checkpoint)
     return trainer
 
 
 def store(target):
     os.chdir(tempfile.mkdtemp())
     write_corpus()
-    runs = [["dump" if name == "dump" else "fit", "--config", f"{name}.yaml"] for name in CONFIGS if name != "parts"]
-    for run in runs + [["fit", "--config", "parts.yaml", "--part", f"{k}/2"] for k in range(2)]:
-        subprocess.run([sys.executable, "-m", "featstats_pl", *run], check=True)
+
+    def run(name, *more):
+        command = "dump" if name.endswith("dump") else "fit"
+        return subprocess.run([sys.executable, "-m", "featstats_pl", command, "--config", f"{name}.yaml", *more])
+
+    for name in CONFIGS:
+        if name.startswith("stopped"):  # by a file that is missing for the moment
+            os.rename("corpus/late.flac", "away")
+            assert run(name).returncode == 1
+            os.rename("away", "corpus/late.flac")
+        elif name == "parts":
+            for part in range(2):
+                run(name, "--part", f"{part}/2").check_returncode()
+        else:
+            run(name).check_returncode()
     train(epochs=1).save_checkpoint(target / "model.ckpt")
+    train(epochs=1, name="listed", overrides=(), steps=5).save_checkpoint(target / "inside-epoch.ckpt")
     for name in CONFIGS:
         shutil.copytree(name, target / name, ignore=shutil.ignore_patterns("report.html", "lock"))
 
