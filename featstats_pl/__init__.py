@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from featstats_pl.passes.fit import fit
     from featstats_pl.passes.module import StatsModule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["AudioDataModule", "FeatstatsError", "Result", "StatsModule", "compute_stats", "fit"]
 
 # Imported on first use, so that commands which need no Lightning start without it.

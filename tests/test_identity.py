@@ -1,7 +1,6 @@
 """What is taken for the same data and the same front end, by saved progress, merge, check and StatsCallback."""
 
 import logging
-import shutil
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -96,7 +95,7 @@ def test_the_grouping_is_no_part_of_the_data(clips):
     fit("stats.group_by=speaker").ok()
     cli("check", "out", "--config", "stats.yaml").ok()
     write("data/utt2spk", "".join(f"u{n} s{n % 2}\n" for n in range(11)))
-    cli("check", "out").failed(1, "another speaker")
+    cli("check", "out").failed(1, "inputs were changed: data")
 
 
 @pytest.mark.parametrize("content", [b"not audio", encoded(speech(0)[:10])], ids=["damaged", "empty"])
@@ -116,10 +115,10 @@ def test_stale_statistics_are_named_refused_or_recomputed(shards, caplog):
     write_config("shard-*.tar", data={"num_workers": 0})
     fit("data.sources=shard-0.tar").ok()
     with caplog.at_level(logging.WARNING):
-        train(StatsCallback(), epochs=1)
+        train(StatsCallback(stale="warn"), epochs=1)
     assert "inputs were added: shard-1.tar, shard-2.tar" in caplog.text and stats()["utterances"] == 7
     with pytest.raises(FeatstatsError, match="stale"):
-        train(StatsCallback(stale="refuse"), epochs=1)
+        train(StatsCallback(), epochs=1)
     model, _ = train(StatsCallback(stale="recompute"), epochs=1)
     assert_caiman(stats(), shards)
     np.testing.assert_allclose(model.normalize.mean, stats()["mean"], rtol=1e-6)
@@ -134,21 +133,6 @@ def test_the_callback_takes_the_trainers_own_data_module(clips):
     assert_caiman(stats(), clips)
     assert data.noise == 0.1
     train(StatsCallback(config, stale="refuse"), data=data, epochs=1)
-
-
-def test_statistics_made_with_soxr_keep_training_on_it_unless_nothing_was_resampled(clips, caplog):
-    write("other/22k.wav", encoded(speech(0), "WAV", 22050))
-    write_config("speech", "other", frontend={"preset": "caiman"})
-    fit("frontend.resampler=soxr").ok()
-    assert AudioDataModule("stats.yaml").pipeline.frontend.options.resampler == "soxr"
-    assert "frontend.resampler: soxr" in caplog.text
-    assert AudioDataModule("stats.yaml", ["frontend.resampler=dali"]).pipeline.frontend.options.resampler == "dali"
-    cli("check", "out", "--config", "stats.yaml").failed(1, "frontend.resampler is soxr in out but dali")
-    done, total = reused(fit())
-    assert done == total - 1 and stats()["frontend"]["resampler"] == "dali"
-    shutil.rmtree("out")
-    fit("frontend.resampler=soxr", "data.sources=speech").ok()
-    cli("check", "out", "--config", "stats.yaml", "data.sources=speech").ok()
 
 
 def test_a_features_module_gets_only_statistics_of_its_own_front_end(clips):

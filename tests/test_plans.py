@@ -22,13 +22,8 @@ from featstats_pl.sources import plan
 from featstats_pl.sources.shard import Wanted
 
 
-def identity(path, **options):
-    return plan_of(path, **options)[0].inputs["v2"]
-
-
-def data_alone(found):
-    files = [list(source["files"].values()) for source in found["sources"]]
-    return found["fingerprint"], found["outline"], found["order"], found["sketch"], files
+def outlines(path, **options):
+    return [shard.outline for shard in plan_of(path, **options)[0].shards]
 
 
 def kaldi_segments(order=range(4)):
@@ -39,16 +34,15 @@ def kaldi_segments(order=range(4)):
     return "data"
 
 
-def test_labels_do_not_change_what_identifies_the_data():
+def test_labels_change_the_outline_only_where_the_run_goes_by_them():
     path = kaldi_segments()
-    plain, grouped = identity(path, wanted=Wanted()), identity(path, wanted=Wanted(field="speaker"))
-    for other in (grouped, identity(path, wanted=Wanted(text=True, fields=("lang",)))):
-        assert data_alone(other) == data_alone(plain)
+    plain, grouped = outlines(path, wanted=Wanted()), outlines(path, wanted=Wanted(field="speaker"))
+    filtered = outlines(path, wanted=Wanted(text_length=True))
     write("data/utt2spk", "".join(f"s{n} other\n" for n in range(4)))
-    assert len({plain["labels"], grouped["labels"], identity(path, wanted=Wanted(field="speaker"))["labels"]}) == 3
-    filtered = identity(path, wanted=Wanted(text_length=True))
     write("data/text", "s0 a much longer transcript\n")
-    assert identity(path, wanted=Wanted(text_length=True))["outline"] != filtered["outline"]
+    assert outlines(path, wanted=Wanted(text=True, fields=("lang",))) == plain
+    assert outlines(path, wanted=Wanted(field="speaker")) != grouped
+    assert outlines(path, wanted=Wanted(text_length=True)) != filtered
 
 
 def test_fields_reach_the_items_and_no_key():
@@ -60,15 +54,14 @@ def test_fields_reach_the_items_and_no_key():
 
 
 def test_sorting_a_manifest_changes_its_order_alone():
-    before, after = identity(kaldi_segments([2, 0, 3, 1])), identity(kaldi_segments())
-    assert before["outline"] == after["outline"] and before["order"] != after["order"]
+    before, after = plan_of(kaldi_segments([2, 0, 3, 1]))[0], plan_of(kaldi_segments())[0]
+    assert before.shards[0].outline == after.shards[0].outline and before.order != after.order
 
 
 @pytest.mark.parametrize(
     ("make", "options"),
     [
         (test_sources.parquet, {"column": "other"}),
-        (test_sources.parquet, {"root": "."}),
         (test_sources.webdataset, {"column": "clean.flac"}),
         (test_sources.safetensors, {"key": "other"}),
         (test_sources.npy, {"feature_axis": 0}),
@@ -77,18 +70,16 @@ def test_sorting_a_manifest_changes_its_order_alone():
 def test_an_option_that_changes_what_is_read_makes_other_inputs(make, options):
     path, stored = make(), make in (test_sources.safetensors, test_sources.npy)
     plans = [plan_of(path, stored=stored, **given)[0] for given in ({}, options)]
-    first, second = (one.inputs["v2"] for one in plans)
-    assert first["outline"] != second["outline"] and not set(first["sketch"]) & set(second["sketch"])
+    assert plans[0].order != plans[1].order
     assert plans[0].shards[0].key != plans[1].shards[0].key
 
 
-def test_one_folder_under_two_names_is_the_same_data_and_gets_a_warning(caplog):
+def test_one_folder_under_two_names_is_the_same_data():
     audio_files(), os.mkdir("b")
-    assert data_alone(identity("audio")) == data_alone(identity("b/../audio"))
-    assert identity(write("1.txt", "audio/a.flac"))["sketch"] == identity(write("2.txt", "b/../audio/a.flac"))["sketch"]
-    assert not caplog.text
-    plan_of(["audio", "b/../audio"])
-    assert "3 utterances are repeated under other names, such as audio/a.flac" in caplog.text
+    assert outlines("audio") == outlines("b/../audio")
+    lists = write("1.txt", "audio/a.flac"), write("2.txt", "b/../audio/a.flac")
+    assert plan_of(lists[0])[0].sketch == plan_of(lists[1])[0].sketch
+    assert_reads(["audio", "b/../audio"], CLIPS)
 
 
 def test_the_output_folder_is_left_out_unless_it_is_the_source():
@@ -101,14 +92,15 @@ def test_the_output_folder_is_left_out_unless_it_is_the_source():
         assert_reads(path, FEATURES[:1], stored=True, ignore="./arrays/out/", type="npy")
 
 
-def test_a_folder_gives_transcripts_and_counts_what_it_passes_over(caplog):
+def test_a_folder_gives_transcripts_and_counts_what_it_passes_over():
     write("c/a.flac", encoded(CLIPS[0])), write("c/a.txt", "one\n"), write("c/notes.txt", ""), write("c/README", "")
     for name in "ab":
         write(f"c/{name}.mkv", ffmpeg_encoded(CLIPS[1], "matroska", "flac"))
-    write("c/c.pcm", (CLIPS[2] * 32768).astype("<i2").tobytes())
     assert [item.text for item in assert_reads("c", CLIPS[:2])] == ["one", None]
-    assert plan_of("c")[0].passed_over == {".txt": 1, ".mkv": 1, ".pcm": 1, "": 1}
-    assert "set the source's sample_rate" in caplog.text
+    assert plan_of("c")[0].passed_over == {".txt": 1, ".mkv": 1, "": 1}
+    write("c/c.pcm", (CLIPS[2] * 32768).astype("<i2").tobytes())
+    with pytest.raises(FeatstatsError, match=r"1 headerless file.*set the source's sample_rate"):
+        plan_of("c")
     assert_reads("c", CLIPS, sample_rate=16000)
     with pytest.raises(BadItem, match="sample_rate"):
         read_source(write("wav.scp", "u c/c.pcm"))
@@ -180,7 +172,11 @@ def test_several_processes_list_what_one_does(name, monkeypatch):
     def listed(processes):
         monkeypatch.setattr(plan, "processes_for", lambda _: processes)
         made, wanted = plan_of(name, field="speaker", root=".")
-        return made.inputs, [(shard.key, [item.place for item in shard.items(wanted)]) for shard in made.shards]
+        return (
+            made.order,
+            made.sketch,
+            [(shard.key, [item.place for item in shard.items(wanted)]) for shard in made.shards],
+        )
 
     monkeypatch.setattr(text, "FIRST_BLOCK_CHARACTERS", 1000)
     monkeypatch.setattr(text, "BLOCK_CHARACTERS", 1000)

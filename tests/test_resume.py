@@ -12,6 +12,19 @@ import pytest
 from running import Running, cli, fit, start_cli, start_ranks, stats, visible_files, wait_for, write_config
 from samples import assert_caiman, assert_same, encoded, speech, write, write_clips, write_tar
 
+SLOW_FRONT_END = """import time, torch
+class Slow(torch.nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        self.sizes = sizes
+
+    def forward(self, x):
+        if x.shape[-1] in self.sizes:
+            print(x.shape[-1], file=open("reads", "a"), flush=True)
+            time.sleep(0.003)
+        return x.unfold(-1, 80, 160)
+"""
+
 
 def reused(finished):
     """(shards reused, shards in all)."""
@@ -25,12 +38,12 @@ def reads():
 
 @pytest.fixture
 def slow(clips):
-    """300 recordings, each of which takes a moment and notes that it was read."""
-    lines = (f"u{n} echo {n} >> reads; cat speech/u{n % 11:02}.flac |\n" for n in range(300))
-    write("data/wav.scp", "".join(lines))
+    """300 recordings, each of which takes a moment and notes that its features were computed."""
+    write("front.py", SLOW_FRONT_END)
+    write("data/wav.scp", "".join(f"u{n} speech/u{n % 11:02}.flac\n" for n in range(300)))
     write("data/utt2spk", "".join(f"u{n} s{n % 7}\n" for n in range(300)))
-    source = {"path": "data", "allow_pipes": True}
-    write_config(source, data={"num_workers": 1}, stats={"group_by": "speaker"}, dump={"shards": 2})
+    frontend = {"class_path": "front.Slow", "init_args": {"sizes": list(map(len, clips))}}
+    write_config("data", frontend=frontend, data={"num_workers": 1}, stats={"group_by": "speaker"}, dump={"shards": 2})
 
 
 @pytest.mark.parametrize(("seed", "command"), [(0, "fit"), (1, "fit"), (2, "dump")])
@@ -88,17 +101,18 @@ def test_only_added_or_changed_shards_are_read(shards):
     assert_caiman(stats(), [*more, *shards[:7], speech(13)])
 
 
-def test_saved_progress_is_small_and_a_change_costs_one_unit():
-    clips = [speech(n)[n * 10 :][:4000] for n in range(640)]
+def test_among_many_shards_a_change_costs_only_its_own():
+    clips = [speech(n)[n * 10 :][:4000] for n in range(200)]
     for number, clip in enumerate(clips):
         write_tar(f"shards/{number:03}.tar", {"u": (clip, "")})
     write_config("shards")
     fit().ok()
-    files = list(Path("out/.featstats/progress").rglob("*.*"))
-    assert len(files) == 1 and files[0].stat().st_size < 200_000
-    os.unlink("shards/300.tar")
-    assert reused(fit()) == (630, 639)
-    assert_caiman(stats(), clips[:300] + clips[301:])
+    os.unlink("shards/100.tar")
+    write_tar("shards/000.tar", {"u": (clips[100], "")})
+    assert reused(fit()) == (198, 199)
+    assert_caiman(stats(), clips[1:])
+    (file,) = Path("out/.featstats/progress").rglob("*.tasks")
+    assert file.stat().st_size < 200 * 6000
 
 
 def test_a_line_inserted_in_a_manifest_costs_only_its_shard(slow):
@@ -138,7 +152,7 @@ def test_damaged_progress_is_read_again(clips):
     for seed in range(4):
         fit().ok()
         assert_caiman(stats(), clips)
-        (file,) = Path("out/.featstats/progress").rglob("*.units")
+        (file,) = Path("out/.featstats/progress").rglob("*.tasks")
         data, at = file.read_bytes(), np.random.default_rng(seed).integers(file.stat().st_size)
         file.write_bytes(data[:at] + b"\xff" * (seed % 2) + data[at + 1 :] * (seed % 2))
 

@@ -168,7 +168,7 @@ def test_every_source_is_detected_and_gives_its_data_in_order(name):
     items = assert_reads(path, FEATURES if stored else CLIPS, stored=stored)
     assert len({item.id for item in items}) == 3
     plan, wanted = plan_of(path, stored=stored, type=name)
-    assert plan.inputs == plan_of(path, stored=stored)[0].inputs
+    assert plan.order == plan_of(path, stored=stored)[0].order
     copy = pickle.loads(pickle.dumps(plan.shards[0]))
     assert [item.position for item in copy.items(wanted, [0])] == [0]
 
@@ -242,14 +242,6 @@ def test_each_glob_is_judged_alone():
     write("shards/deep/sizes.json", "{}")
     for pattern in ("shards/**", "shards/deep/*"):
         assert_reads(pattern, CLIPS, type="webdataset")
-
-
-@pytest.mark.parametrize(("make", "file"), [(kaldi_features, "feats.ark"), (lhotse_features, "store/cut/cut-0.npy")])
-def test_features_extracted_again_are_other_inputs(make, file):
-    path = make()
-    before = plan_of(path, stored=True)[0].inputs["fingerprint"]
-    os.utime(file, (1, 1))
-    assert plan_of(path, stored=True)[0].inputs["fingerprint"] != before
 
 
 def test_relative_paths_come_from_whichever_folder_holds_the_data():

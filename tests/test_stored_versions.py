@@ -9,19 +9,19 @@ import pytest
 from running import TESTS, cli
 
 from featstats_pl import Result
+from featstats_pl.migrations.progress import earlier_records
 from featstats_pl.output.encoding import encode
-from featstats_pl.output.result import FORMAT_VERSION
-from featstats_pl.passes.saved import _records
 from featstats_pl.stats.tally import Tally
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_result_and_its_saved_progress_open_whole(version):
     shutil.copytree(TESTS / f"data/format-{version}", "old")
     stored, result = json.loads(Path("old/stats.json").read_text()), Result.load("old")
     again = json.loads(encode(result.record()))
-    for key in ("utterances", "frames", "skips", "marks", "mean", "frontend", "inputs", "settings"):
+    for key in ("utterances", "frames", "skips", "marks", "mean", "frontend", "settings"):
         assert again[key] == stored[key]
+    assert again["inputs"]["earlier"]["inputs"] == stored["inputs"]
     assert again["profile"]["histogram"] == stored["profile"]["histogram"] and list(again["groups"]) == list(
         stored["groups"]
     )
@@ -30,7 +30,7 @@ def test_a_stored_result_and_its_saved_progress_open_whole(version):
     cli("report", "old").ok()
 
     total = Tally()
-    for record, _ in _records(Path("old/progress.units")):
+    for record in earlier_records(Path("old/progress.units")):
         total.merge(Tally.from_record(record["tally"]))
     assert total.frames == stored["frames"]
     np.testing.assert_allclose(total.moments.var, stored["var"], rtol=1e-12)

@@ -10,24 +10,31 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from featstats_pl.base.errors import ConfigError, FeatstatsError
 from featstats_pl.base.lightning_bases import Callback
-from featstats_pl.cluster.ranks import joined_ranks
+from featstats_pl.cluster.ranks import Ranks, joined_ranks
 from featstats_pl.config.load import ConfigLike, load_config
 from featstats_pl.data.module import AudioDataModule
 from featstats_pl.data.pipeline import Pipeline
-from featstats_pl.output.identity import data_differences, frontend_differences
+from featstats_pl.frontends.identity import frontend_record, refuse_other_frontend
+from featstats_pl.output.findings import findings
+from featstats_pl.output.identity import frontend_differences
 from featstats_pl.output.reference import FOREIGN, chosen_moments, holds_statistics, load_statistics
-from featstats_pl.output.result import Result
+from featstats_pl.output.result import FORMAT_VERSION, Result
+from featstats_pl.output.summary import finding_lines
+from featstats_pl.passes.check import RunPass, as_stored, data_changes, sample_problems
 from featstats_pl.passes.job import GivenLoader, Job
 from featstats_pl.passes.module import StatsModule
-from featstats_pl.passes.provenance import comparable_with, frontend_provenance, provenance
+from featstats_pl.passes.provenance import frontend_provenance, provenance
 from featstats_pl.sources.loaders.module import describe_instance, loader_of_instance
+from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.tally import Tally
 from train_hooks.features import Features
-from train_hooks.normalize import normalizers_in
+from train_hooks.normalize import Normalize, normalizers_in
 
 log = logging.getLogger("featstats_pl")
 
 Stale = Literal["warn", "refuse", "recompute"]
+_IN_A_CHECKPOINT = "featstats_pl"
+_SAME_FRONT_END = 0.5  # deviations by which more data of the same kind may move a mean
 
 
 class StatsCallback(Callback):
@@ -43,37 +50,70 @@ class StatsCallback(Callback):
     statistics, as after a resume, keeps them: the weights were trained on those.
     """
 
-    def __init__(self, config: ConfigLike | None = None, stale: Stale = "warn") -> None:
+    def __init__(self, config: ConfigLike | None = None, stale: Stale = "refuse") -> None:
         if stale not in ("warn", "refuse", "recompute"):
             raise ConfigError(f"StatsCallback's stale is {stale!r}. Choose from: warn, refuse, recompute.")
-        self.config, self.stale = None if config is None else load_config(config), stale
+        self.config = None if config is None else load_config(config)
+        self.stale = stale
+        self._frontend: str | None = None  # training's, as a checkpoint holds it
+        self._resumed = False  # from a checkpoint that is known to have the same
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_IN_A_CHECKPOINT] = {"format_version": FORMAT_VERSION, "frontend": self._frontend}
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint.get(_IN_A_CHECKPOINT, {}).get("frontend")
+        if saved and trainer.state.fn == "fit":
+            refuse_other_frontend(saved, self._job(trainer)[1].frontend)
+            self._resumed = True
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         normalizers = normalizers_in(pl_module, "StatsCallback")
-        with isolate_rng(), joined_ranks() as ranks:
-            job, trained_on = self._job(getattr(trainer, "datamodule", None))
-            # Rank 0 decides and reads, so the nodes need no shared folder.
-            result = ranks.broadcast(self._usable(job, trained_on) if ranks.is_first else None)
-            result = result or StatsModule._for(job)._run_in_place(trainer.strategy.root_device, trainer)
-            if ranks.is_first and result.command != FOREIGN:
-                _refuse(_of_another_front_end(result, job, trained_on) + _against_the_models(result, pl_module))
-        _warn_of_double_dither(trained_on, pl_module)
-        for normalize in normalizers:
-            moments = chosen_moments(result, normalize.output, normalize.group)
-            if not len(normalize.mean):
-                normalize.set_statistics(moments.mean, moments.var)
-            elif not np.array_equal(normalize.mean.float().cpu().numpy(), moments.mean.astype(np.float32)):
-                log.warning("The model keeps its own statistics, which differ from those in the output folder.")
 
-    def _job(self, data: Any) -> tuple[Job, Pipeline]:
+        def run_pass(job: Job, pipeline: Pipeline | None = None) -> StatsModule:
+            module = StatsModule._for(job, pipeline)
+            module._run_in_place(trainer.strategy.root_device, trainer)
+            return module
+
+        with isolate_rng(), joined_ranks() as ranks:
+            job, trained_on = self._job(trainer)
+            result = self._usable(job, trained_on, ranks, run_pass) or run_pass(job).result
+            if result.command != FOREIGN:
+                _refuse(_of_another_front_end(result, job, trained_on) + _against_the_models(result, pl_module))
+        if ranks.is_first:
+            for line in finding_lines({prefix: findings(one) for prefix, one in result.by_folder.items()}):
+                log.warning("%s", line)
+        _refuse_double_dither(trained_on, pl_module)
+        self._frontend = frontend_record(trained_on.frontend)
+        for normalize in normalizers:
+            self._fill(normalize, chosen_moments(result, normalize.output, normalize.group))
+
+    def _fill(self, normalize: Normalize, moments: Moments) -> None:
+        if not len(normalize.mean):
+            normalize.set_statistics(moments.mean, moments.var)
+            return
+        own = normalize.mean.float().cpu().numpy()
+        if np.array_equal(own, moments.mean.astype(np.float32)):
+            return
+        apart = own.shape != moments.mean.shape or (abs(own - moments.mean) > _SAME_FRONT_END * moments.std).any()
+        if apart and not self._resumed:
+            raise FeatstatsError(
+                "The model has statistics already, and they lie far from those of this data and front end, so its "
+                "weights may be from another front end. Train with theirs. If the model is meant to keep its "
+                "statistics on other data, leave StatsCallback out."
+            )
+        log.warning("The model keeps its own statistics, which differ from those in the output folder.")
+
+    def _job(self, trainer: Any) -> tuple[Job, Pipeline]:
         """(the pass, what training reads through)."""
+        data = trainer.datamodule
         ours = data if isinstance(data, AudioDataModule) else None
         if self.config is None and ours is None:
             raise ConfigError(
                 "StatsCallback needs a config, since the Trainer has no AudioDataModule to take one from. For your own "
                 "data module, {'data': {'batch': {...}}} says where its batches hold the values."
             )
-        pipeline = Pipeline.for_training(self.config) if self.config else data.pipeline
+        pipeline = Pipeline(self.config) if self.config else data.pipeline
         config, loader = pipeline.config, None
         if not config.data.sources and not config.data.class_path:
             if data is None:
@@ -84,32 +124,33 @@ class StatsCallback(Callback):
             )
         return Job(config, loader=loader), ours.pipeline if ours else pipeline
 
-    def _usable(self, job: Job, trained_on: Pipeline) -> Result | None:
-        """The stored statistics, or None if they are to be computed."""
+    def _usable(self, job: Job, trained_on: Pipeline, ranks: Ranks, run_pass: RunPass) -> Result | None:
+        """The stored statistics, or None if they are to be computed. Rank 0 reads them, so no folder need be shared."""
         folder = Path(job.config.output.dir)
-        if not holds_statistics(folder):
+        stored = ranks.broadcast(load_statistics(folder) if ranks.is_first and holds_statistics(folder) else None)
+        if stored is None:
             return None
-        stored = load_statistics(folder)
-        if stored.command == FOREIGN:
-            log.warning("%s does not record its front end. `featstats check` can test it on a sample.", folder)
-            return stored
-        changes = _of_another_front_end(stored, job, trained_on)
-        if self.stale != "recompute":
-            _refuse(changes)
+        pipeline = trained_on.with_config(as_stored(stored, job.config, folder))
+        changes, certain = [], False
+        if stored.command != FOREIGN:
+            changes = _of_another_front_end(stored, job, trained_on)
+            if self.stale != "recompute":
+                _refuse(changes)
+        if stored.command != FOREIGN and not changes:
+            changes, certain = data_changes(stored, job, pipeline, ranks, (str(folder), "training"))
+        if not changes and not certain:
+            # With a front end of its own, since the pass moves that to the device.
+            changes = list(sample_problems(stored, job, Pipeline(pipeline.config), run_pass))
         if not changes:
-            planned = provenance(job, trained_on.with_config(comparable_with(stored, job.config)))
-            changes = data_differences(stored, planned, (str(folder), "training"))
-            if (limit := stored.settings.get("max_utterances")) not in (None, job.config.stats.max_utterances):
-                changes.append(f"they are of a trial on {limit:,} utterances")
-        if not changes:
             return stored
+
         problem = f"The statistics in {folder} are stale: {'; '.join(changes)}."
         remedy = "Run `featstats fit` again, or give StatsCallback stale='recompute'."
         if self.stale == "refuse":
             raise FeatstatsError(f"{problem} {remedy}")
-        log.warning(
-            "%s %s", problem, f"They are used all the same. {remedy}" if self.stale == "warn" else "Recomputing."
-        )
+        if ranks.is_first:
+            outcome = f"They are used all the same. {remedy}" if self.stale == "warn" else "Recomputing."
+            log.warning("%s %s", problem, outcome)
         return stored if self.stale == "warn" else None
 
 
@@ -129,11 +170,11 @@ def _against_the_models(result: Result, model: LightningModule) -> list[str]:
     return changes
 
 
-def _warn_of_double_dither(trained_on: Pipeline, model: LightningModule) -> None:
+def _refuse_double_dither(trained_on: Pipeline, model: LightningModule) -> None:
     dither = getattr(trained_on.config.frontend, "dither", 0.0)
     in_loader = trained_on.config.data.waveforms and dither > 0
     if in_loader and any(isinstance(one, Features) and one.dither for one in model.modules()):
-        log.warning("Both the loader and the model's Features add dither. Set the `dither` of Features to 0.")
+        raise ConfigError("Both the loader and the model's Features add dither. Set the `dither` of Features to 0.")
 
 
 def _refuse(changes: list[str]) -> None:

@@ -22,22 +22,23 @@ from featstats_pl.config.presets import PRESETS
 from featstats_pl.config.section import Section
 
 
+def resampler_for(resampler: str, source_type: str) -> str:
+    """CAIMAN has two: resampy for shards, and DALI's for the rest."""
+    if resampler == "caiman":
+        return "resampy" if source_type == "webdataset" else "dali"
+    return resampler
+
+
 class WaveformOptions(Section):
     """How decoded audio becomes the one channel at one rate that a front end takes."""
 
     sample_rate: int = Field(16000, ge=limits.SAMPLE_RATES.start, lt=limits.SAMPLE_RATES.stop)
     channel: Literal["mix"] | NonNegativeInt = "mix"
-    resampler: Literal["soxr", "torchaudio", "dali", "resampy"] = "soxr"
+    resampler: Literal["soxr", "torchaudio", "dali", "resampy", "caiman"] = "soxr"
     dither: NonNegativeFloat = 0.0
 
-    # Options that the first release lacked. Saved progress is keyed on what is recorded, so they are recorded only
-    # where they matter.
+    # Recorded only where they matter, so that a new option does not make every stored result look stale.
     LATER_OPTIONS: ClassVar[tuple[str, ...]] = ()
-
-    @property
-    def resampler_is_default(self) -> bool:
-        """Whether the config left the choice to us."""
-        return "resampler" not in self.model_fields_set
 
     def recorded(self) -> dict[str, Any]:
         """The options that decide the pass's values, without any secrets."""
@@ -88,10 +89,7 @@ class LogMelOptions(WaveformOptions):
         name = given.get("preset")
         if not isinstance(name, str) or name not in PRESETS:
             raise ValueError(f"unknown preset '{name}'. {suggest(str(name), PRESETS)}")
-        options = validate(PRESETS[name].resolve(given))
-        if given.get("resampler") is None:
-            options.model_fields_set.discard("resampler")
-        return options
+        return validate(PRESETS[name].resolve(given))
 
     @field_validator("win_length", "hop_length", "pad_start", mode="before")
     @classmethod

@@ -69,7 +69,13 @@ _KALDI = {
 PRESETS = {
     "caiman": Preset(
         _caiman_sizes,
-        {"resampler": "dali", "edges": "none", "preemphasis": 0.97, "window_sampling": "midpoint", "log_floor": 1e-20},
+        {
+            "resampler": "caiman",
+            "edges": "none",
+            "preemphasis": 0.97,
+            "window_sampling": "midpoint",
+            "log_floor": 1e-20,
+        },
     ),
     "torchaudio_rnnt": Preset(
         _fixed_sizes(400, 160), {"resampler": "torchaudio", "mel_scale": "htk", "mel_norm": False, "log": "rnnt"}

@@ -1,10 +1,10 @@
-"""Counting what a loader skips, and stopping where that is more than `data.max_bad_share`."""
+"""Counting what a loader skips, and stopping where that is too much."""
 
 import logging
 import math
 from dataclasses import dataclass
 
-from featstats_pl.base.errors import FeatstatsError
+from featstats_pl.stats.guards import Losses, check_losses
 from featstats_pl.stats.tally import Skip
 
 log = logging.getLogger(__name__)
@@ -15,28 +15,18 @@ class SkipCounter:
     """For one rank in one epoch."""
 
     name: str  # of the epoch, for messages
-    planned: int  # utterances, for this rank
+    sources: dict[str, Losses]  # with the items that are planned for this rank
     ranks: int
     max_bad_share: float | None
     bad: int = 0
-    first: Skip | None = None
-
-    def _most(self) -> float:
-        """A rank sees only its own part, which by chance may hold a little more than its share."""
-        if self.max_bad_share is None:
-            return math.inf
-        own = self.max_bad_share * self.planned
-        return min(own * self.ranks, own + 4 * math.sqrt(own * (1 - 1 / self.ranks)))
 
     def add(self, skips: list[Skip]) -> None:
         for skip in (skip for skip in skips if skip.kind != "empty"):
-            self.bad, self.first = self.bad + 1, self.first or skip
-            if self.bad > self._most():
-                raise FeatstatsError(
-                    f"More of the data is bad than data.max_bad_share ({self.max_bad_share:g}) allows: already "
-                    f"{self.bad:,} of the {self.planned:,} utterances of {self.name}. "
-                    f"One is {self.first.place}: {self.first.reason}."
-                )
+            self.bad += 1
+            losses = self.sources[skip.source]
+            losses.bad += 1
+            losses.example = losses.example or f"{skip.place}: {skip.reason}"
+            check_losses(self.sources, self.max_bad_share, ranks=self.ranks)
             if self.bad == 1:
                 log.warning("Skipped %s: %s. Further bad utterances are only counted.", skip.place, skip.reason)
             elif self.bad >= 100 and math.log10(self.bad).is_integer():
@@ -46,5 +36,5 @@ class SkipCounter:
         if self.bad > 1:
             log.warning(
                 "Skipped %s of the %s utterances of %s. `featstats fit` lists bad ones in skipped.jsonl.",
-                *(f"{self.bad:,}", f"{self.planned:,}", self.name),
+                *(f"{self.bad:,}", f"{sum(one.items for one in self.sources.values()):,}", self.name),
             )

@@ -2,7 +2,8 @@
 
 import logging
 import zlib
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,13 @@ from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import FeatstatsError, counted
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.config.schema import Config
-from featstats_pl.data.index_file import load_index, save_index
+from featstats_pl.data.index_file import FORMAT, load_index, save_index
 from featstats_pl.data.reader import Reader
 from featstats_pl.data.survey import DAMAGED, FILTERED, KEPT, Questions, Survey, survey
+from featstats_pl.io.staging import PRIVATE
 from featstats_pl.sources.locate import locate
 from featstats_pl.sources.plan import make_plan
+from featstats_pl.stats.guards import Losses
 from featstats_pl.stats.mixture import SourceSize
 
 log = logging.getLogger(__name__)
@@ -62,20 +65,28 @@ class Corpus:
         """Stored features without durations."""
         return {shard.source for shard, index in self.survey.indexes.items() if index.in_frames}
 
-    def known_bad(self) -> tuple[float, str | None]:
-        """(the share that the survey already found bad, an example). A lost shard counts as its share of the shards."""
-        lost = self.survey.lost
-        lost_share = len(lost) / (len(lost) + len(self.shards))
-        examples = [f"{skip.place}: {skip.reason}" for skip in lost]
-        examples += [index.problem for index in self.survey.indexes.values() if index.problem]
-        return lost_share + (1 - lost_share) * float(np.mean(self.state_of >= DAMAGED)), next(iter(examples), None)
+    def known_losses(self) -> dict[str, Losses]:
+        """What the survey already found bad, by source."""
+        found = defaultdict[str, Losses](Losses)
+        for shard, index in self.survey.indexes.items():
+            losses = found[shard.source]
+            losses.shards += 1
+            losses.items += int((index.states != FILTERED).sum())
+            losses.bad += int((index.states >= DAMAGED).sum())
+            losses.example = losses.example or index.problem or ""
+        for skip in self.survey.lost:
+            losses = found[skip.source]
+            losses.shards += 1
+            losses.lost_shards += 1
+            losses.example = f"{skip.place}: {skip.reason}"
+        return found
 
     def shape_digest(self) -> str:
         """Of all that a plan depends on. It stays the same when the files move."""
         return digest([zlib.crc32(one.tobytes()) for one in (self.cluster_of, self.source_of, self.lengths)])
 
     def content_digest(self) -> str:
-        return digest([shard.content for shard in self.shards], zlib.crc32(self.position_of.tobytes()))
+        return digest([shard.key for shard in self.shards], zlib.crc32(self.position_of.tobytes()))
 
 
 @dataclass(frozen=True)
@@ -93,19 +104,22 @@ class Surveyor:
         sources = locate(getattr(data, key), stored=reader.frontend is None, key=f"data.{key}")
         sources = sources if only is None else [sources[only]]
         plan = make_plan(sources, reader.wanted, ignore=folder)
-        self.ranks.require_same({f"data.{key}": plan.inputs["outline"]})
-        options = [(one.name, one.config.model_dump(exclude={"path", "weight", "repeat"})) for one in sources]
-        name = digest(options, reader.filters, sorted(reader.excluded), reader.wanted.fields, asdict(questions))
-        path = Path(folder, ".featstats", "index", f"{name}.npz")
-        known = load_index(path)
+        self.ranks.require_same({f"data.{key}": plan.order})
+        names = [source.name for source in sources]
+        name = digest(names, reader.settings, questions.lengths, questions.health)
+        path = Path(folder, PRIVATE, "index", f"{name}.{FORMAT}.npz")
+        known = earlier = load_index(path)
+        if not known and any("." not in file.stem for file in path.parent.glob("*.npz")):
+            from featstats_pl.migrations.index import earlier_index
+
+            earlier = earlier_index(path.parent, plan, reader, questions)
         found = survey(
             reader,
             plan.shards,
             self.ranks,
             workers=self.workers,
             start_method=data.start_method,
-            questions=questions,
-            known=known,
+            questions=replace(questions, known=earlier),
         )
         if self.keeps_index:
             save_index(path, found.indexes, known)

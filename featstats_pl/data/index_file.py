@@ -11,26 +11,32 @@ from pathlib import Path
 
 import numpy as np
 
-from featstats_pl.data.survey import DAMAGED, UNREADABLE, ShardIndex
+from featstats_pl.data.survey import ShardIndex
 from featstats_pl.sources.shard import Shard
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 3
 
 
-def load_index(path: Path) -> dict[str, ShardIndex]:
+def load_index(path: Path, version: int = FORMAT) -> dict[str, ShardIndex]:
     """By shard key. Empty if the file is absent, damaged or of another format."""
     try:
         with open(path, "rb") as stream, np.load(stream) as file:  # a zip file, whose checksums show damage
             header = json.loads(file["header"].tobytes())
-            if header["format"] != FORMAT:
+            if header["format"] != version:
                 return {}
             ends = np.cumsum([shard["items"] for shard in header["shards"]], dtype=np.int64)
             states, lengths = np.split(file["states"], ends), np.split(file["lengths"], ends)
         return {
             shard["key"]: ShardIndex(
-                state, length, shard["in_frames"], tuple(shard["fields"]), tuple(shard["excluded"]), shard["problem"]
+                state,
+                length,
+                shard["in_frames"],
+                tuple(shard["fields"]),
+                tuple(shard["excluded"]),
+                shard["problem"],
+                shard.get("stamp"),
             )
             for shard, state, length in zip(header["shards"], states, lengths, strict=False)
         }
@@ -41,16 +47,10 @@ def load_index(path: Path) -> dict[str, ShardIndex]:
         return {}
 
 
-def _lasts(shard: Shard, index: ShardIndex) -> bool:
-    """A missing file may come back, and one that a manifest names may be mended, under the same shard key."""
-    passing = (UNREADABLE,) if shard.count is None else (UNREADABLE, DAMAGED)
-    return shard.stamp is not None and not (index.problem and np.isin(index.states, passing).any())
-
-
 def save_index(path: Path, indexes: Mapping[Shard, ShardIndex], known: Mapping[str, ShardIndex]) -> None:
     """Replaces the file in one step, unless all that it would hold is `known` from it."""
-    lasting = {shard.key: index for shard, index in indexes.items() if _lasts(shard, index)}
-    if lasting.keys() <= known.keys():
+    lasting = {shard.key: index for shard, index in indexes.items() if index.stamp}
+    if all(key in known and known[key].stamp == index.stamp for key, index in lasting.items()):
         return
     shards = [
         {"key": key, "items": len(index.states), **{name: getattr(index, name) for name in ShardIndex._fields[2:]}}

@@ -1,8 +1,10 @@
 """The LightningDataModule."""
 
 import os
+import re
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from featstats_pl.base.lightning_bases import Callback, LightningDataModule
 from featstats_pl.cluster.ranks import Ranks, joined_ranks, rank_and_ranks
 from featstats_pl.config.load import ConfigLike, load_config
+from featstats_pl.config.schema import Config
 from featstats_pl.data.augment import Augmentation
 from featstats_pl.data.corpus import Surveyor
 from featstats_pl.data.epochs import Epochs
@@ -19,6 +22,7 @@ from featstats_pl.data.reader import Reader
 from featstats_pl.data.resuming import resume, warn_if_epoch_was_cut, warn_if_inside_epoch
 from featstats_pl.data.splits import check_trainable, evaluation_epochs, training_epochs
 from featstats_pl.data.training import BatchLoader
+from featstats_pl.frontends.identity import refuse_other_frontend
 
 # LightningCLI parses by this annotation. With a path type in it, it turns a mapping into text; with dict[str, Any], it
 # builds whatever has a class_path.
@@ -55,7 +59,8 @@ class AudioDataModule(LightningDataModule):
         """
         super().__init__()
         self.config = load_config(config, overrides)
-        self.pipeline = Pipeline.for_training(self.config)
+        self.pipeline = Pipeline(self.config)
+        _refuse_changed_preset(self.config)
         self._epochs: dict[str, list[Epochs]] = {}  # by the key of the sources
         self._share: _Share | None = None
         self._train_loader: BatchLoader | None = None
@@ -90,9 +95,6 @@ class AudioDataModule(LightningDataModule):
         }
         check_trainable(self.pipeline)
         with joined_ranks() as ranks:
-            ranks.require_same(
-                {"resamplers (set frontend.resampler)": getattr(self.pipeline.config.frontend, "resampler", None)}
-            )
             hosts = ranks.all_gather(host := socket.gethostname())
             workers = self._workers(max(hosts.count(host), _ranks_on_node() if ranks.size == 1 else 1))
             self._share = _Share(workers, max(1, *ranks.all_gather(workers)), hosts.index(host) == ranks.rank)
@@ -198,6 +200,7 @@ class AudioDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The training loader goes on from there, and so does one that is made later."""
+        refuse_other_frontend(state_dict.get("frontend"), self.pipeline.frontend)
         self._loaded_state = state_dict or None
         if self._train_loader and state_dict:
             self._train_loader.load_state_dict(state_dict)
@@ -221,6 +224,15 @@ class _Resumer(Callback):
         loop = checkpoint.get("loops", {}).get("fit_loop")
         if loop and trainer.state.fn == "fit" and isinstance(trainer.datamodule, AudioDataModule):
             trainer.datamodule._resume(loop, trainer)
+
+
+def _refuse_changed_preset(config: Config) -> None:
+    """A model may take its statistics with `Normalize.from_dir`, which cannot know the front end."""
+    with suppress(OSError), open(os.path.join(config.output.dir, "stats.json"), "rb") as file:
+        if re.search(rb'"format_version": ?[12]\b', file.read(64)):
+            from featstats_pl.migrations.presets import refuse_changed_preset
+
+            refuse_changed_preset(config)
 
 
 def _ranks_on_node() -> int:

@@ -1,34 +1,28 @@
 """A config's sources, front end and filters, made ready to read."""
 
-import json
-import logging
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from featstats_pl.base.cores import allowed_cores
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import ConfigError
-from featstats_pl.config.frontend import LogMelOptions
+from featstats_pl.base.imports import user_object
+from featstats_pl.base.user_code import code_digest, files_digest
 from featstats_pl.config.schema import Config
+from featstats_pl.data.content import DigestCache
+from featstats_pl.data.exclusion import Exclusion
 from featstats_pl.data.reader import Reader
 from featstats_pl.frontends.base import FrontEnd
 from featstats_pl.frontends.build import build_frontend
-from featstats_pl.io.text import lines
+from featstats_pl.frontends.user_module import UserModule
 from featstats_pl.sources.locate import Source, locate
 from featstats_pl.sources.plan import Plan, make_plan
 from featstats_pl.sources.shard import Wanted
+from featstats_pl.stats.marks import EXCLUDED
 from featstats_pl.stats.mixture import Mixture
-
-log = logging.getLogger(__name__)
-
-
-def _recorded_frontend(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, AttributeError):
-        return json.loads((folder / "stats.json").read_bytes(), parse_float=lambda _: None).get("frontend") or {}
-    return {}
+from featstats_pl.stats.tally import Tally
+from featstats_pl.stats.tokens import TOKENIZER_KEY
 
 
 class Pipeline:
@@ -36,21 +30,6 @@ class Pipeline:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-
-    @classmethod
-    def for_training(cls, config: Config) -> "Pipeline":
-        """Unless the config names a resampler, training keeps the one that its statistics were taken with."""
-        options = config.frontend
-        if isinstance(options, LogMelOptions) and options.resampler_is_default and options.resampler == "dali":
-            recorded = _recorded_frontend(Path(config.output.dir))
-            if (recorded.get("preset"), recorded.get("resampler")) == (options.preset, "soxr"):
-                log.warning(
-                    "Training resamples with soxr, as the statistics in %s were made, and not with %s. Set "
-                    "frontend.resampler: soxr to keep that, or run `featstats fit` again for a new model.",
-                    *(config.output.dir, options.resampler),
-                )
-                config = config.model_copy(update={"frontend": options.model_copy(update={"resampler": "soxr"})})
-        return cls(config)
 
     def with_config(self, config: Config) -> "Pipeline":
         """For another config, without building an equal front end again."""
@@ -68,22 +47,46 @@ class Pipeline:
         return build_frontend(self.config.frontend) if self.config.frontend else None
 
     @cached_property
-    def reader(self) -> Reader:
-        """The pass's. It differs from training's only in the labels that it looks up."""
+    def bare_reader(self) -> Reader:
+        """Without the front end: enough to tell what the data holds."""
         data, group_by = self.config.data, self.config.stats.group_by
         wanted = Wanted(
             text_length="max_transcript_len" in data.filters, field=None if group_by == "source" else group_by
         )
-        return Reader(self.frontend, data.filters, data.on_error == "skip", wanted, self.excluded, data.read_timeout)
+        cache = DigestCache(self.config.output.dir) if data.sources else None
+        return Reader(None, data.filters, data.on_error == "skip", wanted, self.excluded, data.read_timeout, cache)
 
     @cached_property
-    def excluded(self) -> frozenset[str]:
-        return frozenset(name for path in self.config.data.exclude for _, name in lines(path))
+    def reader(self) -> Reader:
+        """The pass's. It differs from training's only in the labels that it looks up, and in taking digests."""
+        return replace(self.bare_reader, frontend=self.frontend)
 
-    @property
-    def exclusion(self) -> dict[str, Any] | None:
-        """What identifies the excluded ids."""
-        return {"ids": len(self.excluded), "digest": digest(sorted(self.excluded))} if self.excluded else None
+    @cached_property
+    def excluded(self) -> Exclusion:
+        return Exclusion(self.config.data.exclude)
+
+    def check_exclusion(self, tally: Tally, *, all_seen: bool) -> None:
+        if all_seen:
+            self.excluded.check(tally.marks.examples.get(EXCLUDED, []))
+
+    @cached_property
+    def user_code(self) -> dict[str, tuple[Any, dict[str, Any]]]:
+        """The user's classes and functions with their arguments, by the config key that names each."""
+        config, found = self.config, dict[str, tuple[Any, dict[str, Any]]]()
+        if isinstance(self.frontend, UserModule):
+            found["frontend"] = type(self.frontend.module), self.frontend.options.init_args
+        if spec := config.stats.tokens and config.stats.tokens.tokenizer:
+            path, arguments = (spec, {}) if isinstance(spec, str) else (spec.class_path, spec.init_args)
+            found[TOKENIZER_KEY] = user_object(path, TOKENIZER_KEY), arguments
+        return found
+
+    @cached_property
+    def code(self) -> dict[str, str]:
+        """A digest for each of `user_code`, which includes the files that its arguments name."""
+        return {
+            key: digest(code_digest(code, arguments), files_digest(arguments))
+            for key, (code, arguments) in self.user_code.items()
+        }
 
     @cached_property
     def mixture(self) -> Mixture | None:
@@ -96,11 +99,12 @@ class Pipeline:
 
     @cached_property
     def training_reader(self) -> Reader:
-        return replace(self.reader, frontend=self.frontend and self.frontend.for_training(), wanted=Wanted(text=True))
+        frontend = self.frontend and self.frontend.for_training()
+        return replace(self.bare_reader, frontend=frontend, wanted=Wanted(text=True), cache=None)
 
     @cached_property
     def plan(self) -> Plan:
-        return make_plan(self.sources, self.reader.wanted, ignore=self.config.output.dir)
+        return make_plan(self.sources, self.bare_reader.wanted, ignore=self.config.output.dir)
 
     def describe_frontend(self) -> dict[str, Any] | None:
         return self.frontend.describe() if self.frontend else None

@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from featstats_pl.audio.stream import Audio
 from featstats_pl.audio.waveform import AudioFacts, waveform_blocks
@@ -17,10 +18,14 @@ from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError, NothingToCount, Unreadable
 from featstats_pl.base.redact import redact
 from featstats_pl.base.streams import joined
+from featstats_pl.config.frontend import resampler_for
+from featstats_pl.data.content import Content, DigestCache
+from featstats_pl.data.exclusion import Exclusion
 from featstats_pl.data.stalls import watching
 from featstats_pl.frontends.base import UNNAMED, Chunk, Features, FrontEnd
 from featstats_pl.io.text import printable
-from featstats_pl.sources.shard import Item, Shard, Wanted
+from featstats_pl.sources.shard import Item, Shard, Signal, Wanted
+from featstats_pl.stats.guards import exclusion_match
 from featstats_pl.stats.sums import LARGEST, NOT_FINITE
 from featstats_pl.stats.tally import Skip
 
@@ -63,10 +68,11 @@ class Utterance:
     group: str | None
     fields: dict[str, Any] | None
     listed_samples: int | None
-    listed_seconds: float | None
     seconds: float = 0.0
     facts: AudioFacts = field(default_factory=AudioFacts)
+    planned_length: float | None = None  # as `known_length`. None for one that training's plan knows to be bad
     filtered_by: str | None = None
+    exclusion: str | None = None  # the `exclusion_match`, if that is the filter
     skip: Skip | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -80,6 +86,7 @@ class End(NamedTuple):
     lost: Skip | None
     reading_seconds: float
     decoding_seconds: float
+    content: str | None  # its digest, where the reader takes one
 
 
 class Example(NamedTuple):
@@ -103,8 +110,9 @@ class Reader:
     filters: dict[str, float]
     skip_bad: bool
     wanted: Wanted
-    excluded: frozenset[str] = frozenset()
+    excluded: Exclusion = field(default_factory=Exclusion)
     read_timeout: float | None = None  # seconds
+    cache: DigestCache | None = None  # with one, each task's content is digested as it is read
 
     @property
     def axis(self) -> dict[str, Any] | None:
@@ -119,20 +127,54 @@ class Reader:
         positions = None if task.positions is None else task.positions.tolist()
         return watching(task.shard.name, self.read_timeout).each(task.shard.items(self.wanted, positions))
 
+    @cached_property
+    def settings(self) -> str:
+        """A digest of what decides, beside the data, which items are read and how they are labelled."""
+        return digest(self.filters, self.excluded.record, self.wanted.field, self.wanted.fields)
+
+    def stamp(self, task: Task) -> str | None:
+        """While it stays the same, so does all that this reader finds in the task."""
+        of_files = task.shard.stamp(None if task.positions is None else task.positions.tolist())
+        return of_files and xxhash.xxh3_128_hexdigest(
+            ascii((of_files, task.key, task.shard.name, self.settings)).encode()
+        )
+
+    def digest(self, task: Task, stamp: str | None) -> str:
+        """As `events` would take it, without decoding."""
+        content = Content(stamp, listed=task.shard.count is not None)
+        try:
+            for item in self.items(task):
+                filtered_by = self.judged(item, task.shard)[0]
+                content.add(item, filtered_by)
+                if not filtered_by:
+                    with watching(item.place, self.read_timeout):
+                        content.read_through(item)
+        except BadItem as error:
+            content.lose(error)
+        return self._noted(content)
+
+    def _noted(self, content: Content) -> str:
+        if self.cache and content.stamp:
+            self.cache.add(content.stamp, content.digest)
+        return content.digest
+
     def events(
         self, task: Task, augment: Augmenter | None = None, *, cut: bool = True
     ) -> Iterator[Chunk | Features | Utterance | End]:
         """For each item: its chunks or stored features, then its `Utterance`. At last, `End`."""
         clock, busy, lost = _Clock(), 0.0, None
         started = time.perf_counter()
+        content = Content(self.stamp(task), listed=task.shard.count is not None) if self.cache else None
         try:
-            for event in self._events(task, augment, cut, clock):
+            for event in self._events(task, augment, cut, clock, content):
                 busy += time.perf_counter() - started
                 yield event
                 started = time.perf_counter()
         except BadItem as error:
             lost = self.lost(error, task.shard)
-        yield End(lost, clock.reading, max(0.0, busy - clock.reading))
+            if content:
+                content.lose(error)
+        yield End(lost, clock.reading, max(0.0, busy - clock.reading), self._noted(content) if content else None)
 
     def features(self, task: Task, augment: Augmenter | None = None) -> Iterator[Features | Utterance | End]:
         """The same with the front end run on each chunk, on the CPU."""
@@ -178,47 +220,62 @@ class Reader:
                 parts.append({UNNAMED: event.samples} if isinstance(event, Chunk) else event)
 
     def _events(
-        self, task: Task, augment: Augmenter | None, cut: bool, clock: _Clock
+        self, task: Task, augment: Augmenter | None, cut: bool, clock: _Clock, content: Content | None
     ) -> Iterator[Chunk | Features | Utterance]:
         asked = time.perf_counter()
         for item in self.items(task):
             clock.reading += time.perf_counter() - asked
             name, place, group = printable(item.id), printable(item.place), item.group and printable(item.group)
-            labels = item.text, item.text_length is not None, group, item.fields, item.samples, item.duration
+            labels = item.text, item.text_length is not None, group, item.fields, item.samples
             utterance = Utterance(item.position, name, place, item.progress, *labels)
-            utterance.filtered_by = self.filtered_by(item, item.duration)
+            utterance.filtered_by, utterance.exclusion = self.judged(item, task.shard)
+            if content:
+                content.add(item, utterance.filtered_by)
             try:
                 if not utterance.filtered_by:
-                    chunks = self._chunks(item, utterance, augment, cut, clock)
+                    started = time.perf_counter()
+                    with watching(place, self.read_timeout):
+                        signal = content.open(item) if content else item.open()
+                    clock.reading += time.perf_counter() - started
+                    chunks = self._chunks(item, signal, task.shard, utterance, augment, cut)
                     yield from watching(place, self.read_timeout).each(chunks)
             except BadItem as error:
+                if content:
+                    content.failed(error)
+                if isinstance(error, NothingToCount):
+                    utterance.planned_length = item.duration
                 self.reject(utterance, error)
             yield utterance
             asked = time.perf_counter()
 
     def _chunks(
-        self, item: Item, utterance: Utterance, augment: Augmenter | None, cut: bool, clock: _Clock
+        self, item: Item, signal: Signal, shard: Shard, utterance: Utterance, augment: Augmenter | None, cut: bool
     ) -> Iterator[Chunk | Features]:
-        started = time.perf_counter()
-        signal = item.open()
-        clock.reading += time.perf_counter() - started
+        seconds = known_length(item, signal)
         if not isinstance(signal, Audio):
-            utterance.seconds = item.duration or 0.0
-            yield from ({UNNAMED: frames} for frames in signal)
+            frames = 0
+            for block in signal:
+                frames += len(block)
+                yield {UNNAMED: block}
+            utterance.seconds = seconds or 0.0
+            utterance.planned_length = frames if seconds is None else seconds
             return
+
         assert self.frontend is not None
-        if item.duration is None and signal.length is not None:
-            utterance.filtered_by = self.filtered_by(item, signal.length / signal.sample_rate)
-            if utterance.filtered_by:
-                return
+        utterance.planned_length = seconds
+        utterance.filtered_by = self.filtered_by(item, seconds)
+        if utterance.filtered_by:
+            return
         options, facts = self.frontend.options, utterance.facts
+        resampler = resampler_for(options.resampler, shard.source_type)
         blocks = waveform_blocks(
-            signal, facts, sample_rate=options.sample_rate, channel=options.channel, resampler=options.resampler
+            signal, facts, sample_rate=options.sample_rate, channel=options.channel, resampler=resampler
         )
         augmented = [augment(joined(blocks), utterance)] if augment else blocks
         yield from self.frontend.chunks(augmented) if cut else map(Chunk, augmented)
         utterance.seconds = facts.samples / facts.sample_rate
-        if item.duration is None and signal.length is None:
+        if seconds is None:
+            utterance.planned_length = utterance.seconds
             utterance.filtered_by = self.filtered_by(item, utterance.seconds)
 
     @property
@@ -230,16 +287,23 @@ class Reader:
         return bool(self.filters or self.excluded)
 
     def unfiltered(self) -> "Reader":
-        return replace(self, filters={}, excluded=frozenset())
+        return replace(self, filters={}, excluded=Exclusion())
+
+    def judged(self, item: Item, shard: Shard) -> tuple[str | None, str | None]:
+        """Before it is opened: (the key of the filter that drops it, its `exclusion_match` if that is `exclude`)."""
+        filtered_by = self.filtered_by(item, item.duration)
+        if self.excluded and (naming := self.excluded.line_naming(item, shard)):
+            # A manifest may repeat an utterance, so its line is no part of the place.
+            place = "" if filtered_by else printable(item.place).partition(f" ({shard.name}:")[0]
+            return "exclude", exclusion_match(naming.line, shard.name, naming.number, place)
+        return filtered_by, None
 
     def filtered_by(self, item: Item, seconds: float | None) -> str | None:
         """The key of the filter that drops the item. `seconds` is None while its duration is not known."""
-        if self.excluded and printable(item.id).strip() in self.excluded:
-            return "exclude"
         if item.text_length is not None and item.text_length >= self.filters.get("max_transcript_len", np.inf):
             return "max_transcript_len"
         if seconds is None:
-            if self.frontend is None and self.filters_by_duration:
+            if self.frontend is None and item.audio_digest is None and self.filters_by_duration:
                 raise ConfigError(f"{item.place} has no duration, so data.min_duration and max_duration cannot apply.")
             return None
         if seconds <= self.filters.get("min_duration", -1):
@@ -252,7 +316,7 @@ class Reader:
             utterance.skip = self.skip_or_raise(error, utterance.id, utterance.place)
 
     def lost(self, error: BadItem, shard: Shard) -> Skip:
-        return self.skip_or_raise(error, shard.name, shard.name)._replace(whole_shard=True)
+        return self.skip_or_raise(error, shard.name, shard.name)._replace(whole_shard=True, source=shard.source)
 
     def skip_or_raise(self, error: BadItem, name: str, place: str) -> Skip:
         reason = printable(redact(str(error)))
@@ -267,6 +331,13 @@ class Reader:
             missing = error.missing_path and printable(error.missing_path)
             return Skip(name, place, reason, "unreadable", missing_path=missing)
         return Skip(name, place, reason, "damaged")
+
+
+def known_length(item: Item, signal: Signal) -> float | None:
+    """The seconds that training plans its batches and its mixture with. None where only reading all of it tells."""
+    if item.duration is not None or not isinstance(signal, Audio) or signal.length is None:
+        return item.duration
+    return signal.length / signal.sample_rate
 
 
 def _is_sound(values: Array) -> bool:

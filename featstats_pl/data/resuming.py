@@ -40,7 +40,7 @@ def _set_closed_epochs(epochs: dict[str, Any], closed: int) -> None:
 
 
 def warn_if_inside_epoch(loop: dict[str, Any]) -> None:
-    """For a checkpoint without a position, as earlier releases wrote."""
+    """For a checkpoint without a position, as from a run with another data module."""
     batches = loop[_BATCHES]
     if batches["current"]["processed"] and not batches["is_last_batch"]:
         log.warning("The checkpoint does not say which utterances of its last epoch were seen, so some may be missed.")

@@ -56,6 +56,8 @@ class Serving:
 
         task, lost = Task(self.corpus.shards[self.corpus.shard_of[items[0]]], positions), None
         for position, found in reader.examples(task, augment if self.augmentation else None, waveforms=self.waveforms):
+            if isinstance(found, Skip):
+                found = found._replace(source=task.shard.source)
             if position is None:
                 lost = found
             else:

@@ -10,6 +10,7 @@ from featstats_pl.data.epochs import Epochs
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.data.reader import Reader, Task
 from featstats_pl.data.survey import Questions, Survey
+from featstats_pl.stats.guards import check_losses, matched_lines
 from featstats_pl.stats.mixture import Mixture
 
 log = logging.getLogger(__name__)
@@ -53,29 +54,16 @@ def _check_fields(found: Survey, reader: Reader) -> None:
         absent.difference_update(item.fields or ())
 
 
-def _warn_of_unmatched(found: Survey, reader: Reader) -> None:
-    if unmatched := reader.excluded.difference(*(index.excluded for index in found.indexes.values())):
-        log.warning(
-            "data.exclude: %s of %s match nothing in data.sources: %s.",
-            *(f"{len(unmatched):,}", counted(len(reader.excluded), "id"), first_few(sorted(unmatched), 3)),
-        )
-
-
 def training_epochs(surveyor: Surveyor, reader: Reader, mixture: Mixture | None) -> Epochs:
     data, warns = surveyor.config.data, surveyor.ranks.is_first
-    # The pass weighs the utterances that it could read, so the same must be counted here.
+    # A source whose files are partly gone keeps its share, so these must be found before the shares are set.
     by_sizes = mixture is not None and mixture.by != "repeat"
     corpus = Corpus(surveyor("sources", reader, Questions(lengths=True, health=by_sizes and reader.skip_bad)))
     _check_fields(corpus.survey, reader)
-    if warns:
-        _warn_of_unmatched(corpus.survey, reader)
+    reader.excluded.check(corpus.survey.exclusion_matches, warns=warns)
     speed = data.augment.speed
     _check_durations(corpus, data, "sources", min(speed.min_rate, 1) if speed else 1, warns)
-    bad_share, example = corpus.known_bad()
-    if data.max_bad_share is not None and bad_share > data.max_bad_share:
-        raise FeatstatsError(
-            f"{bad_share:.1%} of the data is bad, over data.max_bad_share ({data.max_bad_share:g}). One is {example}."
-        )
+    check_losses(corpus.known_losses(), data.max_bad_share)
     if data.temperature is not None and set() < (in_frames := corpus.sources_in_frames()) < set(corpus.sources):
         raise ConfigError(
             f"data.temperature: only some sources have durations, and not {first_few(sorted(in_frames))}."
@@ -100,5 +88,8 @@ def evaluation_epochs(surveyor: Surveyor, reader: Reader, key: str) -> list[Epoc
         for only in (range(len(sources)) if data.val_separate else [None])
     ]
     for corpus in corpora:
+        matched_lines(corpus.survey.exclusion_matches)
+        if data.max_bad_share is None:  # one that is given is for training
+            check_losses(corpus.known_losses(), None)
         _check_durations(corpus, data, key, 1, surveyor.ranks.is_first)
     return [Epochs(Mixer(corpus, None, None, None)) for corpus in corpora]

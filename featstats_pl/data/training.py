@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from featstats_pl.base.digests import digest
@@ -16,14 +17,16 @@ from featstats_pl.data.augment import Augmentation
 from featstats_pl.data.bad_items import SkipCounter
 from featstats_pl.data.batch import Batch
 from featstats_pl.data.dataset import SpeechDataset, run_in_workers
-from featstats_pl.data.epochs import Epochs, Leg
+from featstats_pl.data.epochs import Epochs, Leg, Planned
 from featstats_pl.data.packing import Layout
 from featstats_pl.data.reader import Reader
 from featstats_pl.data.serving import Serving
+from featstats_pl.frontends.identity import frontend_record, refuse_other_frontend
+from featstats_pl.stats.guards import Losses
 
 log = logging.getLogger(__name__)
 
-STATE_FORMAT = 1
+STATE_FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -115,9 +118,9 @@ class BatchLoader:
         name = f"epoch {epoch}" if self._training else "an evaluation"
         skips = SkipCounter(
             name if self.layout.ranks == 1 else f"{name} on rank {self.rank}",
-            sum(map(len, planned.packed.batches[self.rank])),
+            self._planned_losses(planned),
             self.layout.ranks,
-            data.max_bad_share if self._training else None,
+            data.max_bad_share if self._training or data.max_bad_share is None else 1.0,
         )
         position, served = self.position, False
         for step in run_in_workers(
@@ -137,6 +140,12 @@ class BatchLoader:
         if skips.bad and not served and not legs[-1].done and self.layout.ranks == 1:
             raise FeatstatsError("No data is left: every utterance was skipped.")
         self.position = self._next
+
+    def _planned_losses(self, planned: Planned) -> dict[str, Losses]:
+        corpus = self.epochs.corpus
+        draws = np.concatenate([np.empty(0, np.int64), *planned.packed.batches[self.rank]])
+        counts = np.bincount(corpus.source_of[planned.draws.item[draws]], minlength=len(corpus.sources))
+        return {name: Losses(int(count)) for name, count in zip(corpus.sources, counts, strict=True)}
 
     @cached_property
     def _identity(self) -> dict[str, str]:
@@ -162,11 +171,14 @@ class BatchLoader:
             "legs": [{**leg.layout._asdict(), "steps": leg.steps, "done": leg.done} for leg in self.position.legs],
             "identity": dict(self._identity),
             "content": self._content,
+            "frontend": frontend_record(self.reader.frontend),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass gives the rest of that epoch, on any number of ranks and workers and with any batch limits."""
+        state = _upgraded(state)
         position = position_in(state)
+        refuse_other_frontend(state["frontend"], self.reader.frontend)
         if changed := [name for name, value in self._identity.items() if state["identity"][name] != value]:
             if position.begun and position.steps_left:
                 log.warning(
@@ -177,7 +189,7 @@ class BatchLoader:
             over = position.begun and not position.steps_left
             self.go_to(Position(position.epoch, (Leg(self.layout, len(self), len(self)),) if over else ()))
             return
-        if position.begun and position.steps_left and state["content"] != self._content:
+        if position.begun and position.steps_left and state["content"] not in (None, self._content):
             log.warning(
                 "Paths or labels have changed since the position inside epoch %d was saved. The utterances have the "
                 "same lengths in the same order, so they are taken to be the same.",
@@ -201,12 +213,22 @@ class BatchLoader:
             )
 
 
-def position_in(state: Mapping[str, Any]) -> Position:
-    """As it was saved."""
-    if state.get("format") != STATE_FORMAT:
+def _upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    version = state.get("format")
+    if version == STATE_FORMAT:
+        return state
+    if not isinstance(version, int) or version > STATE_FORMAT:
         raise FeatstatsError(
-            f"This is not a loader's state of format {STATE_FORMAT}: its format is {state.get('format')}. "
+            f"This is not a loader's state of format {STATE_FORMAT}: its format is {version}. "
             "If a newer featstats_pl saved it, upgrade."
         )
+    from featstats_pl.migrations.records import upgraded_loader_state
+
+    return upgraded_loader_state(state)
+
+
+def position_in(state: Mapping[str, Any]) -> Position:
+    """As it was saved."""
+    state = _upgraded(state)
     legs = [Leg(Layout(*(leg[name] for name in Layout._fields)), leg["steps"], leg["done"]) for leg in state["legs"]]
     return Position(state["epoch"], tuple(legs))

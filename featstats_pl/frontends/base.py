@@ -73,10 +73,6 @@ class FrontEnd(ABC):
         """Everything that decides the pass's values, for stats.json."""
         return self.options.recorded()
 
-    def code_stamp(self) -> str | None:
-        """Changes when the user's code may have, so that saved progress is not reused."""
-        return None
-
     def probe(self) -> dict[str, list[float]] | None:
         """What the user's code gives on fixed signals, for `probe.same_values`. None if `describe` says it all."""
         return None

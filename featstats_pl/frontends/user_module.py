@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from featstats_pl.base.arrays import Float32
-from featstats_pl.base.digests import code_stamp, digest
 from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError
 from featstats_pl.base.imports import user_instance
 from featstats_pl.base.streams import joined
@@ -164,18 +163,6 @@ class UserModule(FrontEnd):
 
     def probe(self) -> dict[str, list[float]]:
         return self._probe
-
-    def code_stamp(self) -> str:
-        """With what the trial gave, which also shows a change in code that the module imports."""
-        arguments = self.options.model_dump()["init_args"]
-        parts = [code_stamp(type(self.module), self.options.init_args)]
-        for features, _ in self._layout.trial.values():
-            parts.append(f"{float(features.double().mean()):.4g} {float(features.double().std()):.4g}")
-        if self._drops_frames:  # release 0.1.0 counted them, so what it saved must not be reused
-            parts.append("counted")
-        if self.describe()["init_args"] != arguments:
-            parts.append(digest(arguments))
-        return " ".join(parts)
 
 
 def _marks_only_the_end(mask: Tensor | None) -> bool:

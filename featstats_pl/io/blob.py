@@ -6,6 +6,8 @@ import os
 import stat
 from typing import Any
 
+import xxhash
+
 from featstats_pl.base.errors import Unreadable
 from featstats_pl.io.mappings import has_shrunk, map_file
 
@@ -77,6 +79,13 @@ class Blob:
         if self._mapping is not None:
             self._check_size()
             self._mapping.madvise(mmap.MADV_DONTNEED)
+
+    def digest(self) -> bytes:
+        hasher = xxhash.xxh3_128()
+        for start in range(0, len(self.data), READ_WHOLE_BYTES):
+            hasher.update(self.data[start : start + READ_WHOLE_BYTES])
+            self.release()
+        return hasher.digest()
 
     def file(self) -> "BlobFile":
         return BlobFile(self.data, self._mapping)

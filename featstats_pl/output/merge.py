@@ -5,17 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from featstats_pl.base.differences import differences
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import FeatstatsError, first_few
 from featstats_pl.output.details import Details
 from featstats_pl.output.encoding import encode
-from featstats_pl.output.identity import differences, fingerprints, frontend_differences, resampled_nothing
+from featstats_pl.output.identity import frontend_differences, resampled_nothing, token_differences
 from featstats_pl.output.result import STATS_FILE, Result
 
 log = logging.getLogger(__name__)
 
 PARTS = "parts"
-_ALIKE_IN_ALL_CORPORA = ("group_by", "tokens", "covariance", "table", "output")
+_ALIKE_IN_ALL_CORPORA = ("group_by", "covariance", "table", "output")
+_COMPARED_OTHERWISE = {"tokens", "exclude_files"}
 
 
 def _result_folders(folder: Path) -> list[Path]:
@@ -37,10 +39,16 @@ def _result_folders(folder: Path) -> list[Path]:
 
 
 def _of_one_corpus(first: Result, second: Result) -> bool:
-    ours, theirs = fingerprints(first, second)
-    if "outline" in ours:
-        return bool(ours["outline"] == theirs.get("outline"))
-    return encode(first.tally.record()) == encode(second.tally.record())  # a user's loader has no fingerprint
+    ours, theirs = first.inputs, second.inputs
+    if "corpus" not in ours:  # a user's loader
+        return encode(first.tally.record()) == encode(second.tally.record())
+    # Two corpora may have the same names and sizes, but the parts of one may have been run in two places.
+    same_place = bool(first.part and second.part) or ours["sketch"] == theirs.get("sketch")
+    return ours["corpus"] == theirs.get("corpus") and same_place
+
+
+def _containers(result: Result) -> list[dict[str, Any]]:
+    return [container for source in result.inputs.get("sources", ()) for container in source["containers"]]
 
 
 class _Corpus:
@@ -53,8 +61,8 @@ class _Corpus:
 
     def check_alike(self, folder: Path, other: Result, settings: Any) -> None:
         names = str(self.folder), str(folder)
-        found = frontend_differences(self.result, other, names)
-        for key in settings:
+        found = frontend_differences(self.result, other, names) + token_differences(self.result, other, names)
+        for key in sorted(set(settings) - _COMPARED_OTHERWISE):
             found += differences(self.result.settings.get(key), other.settings.get(key), key, names).values()
         if found:
             raise FeatstatsError(f"Cannot merge results that were made differently: {'; '.join(found[:4])}.")
@@ -68,7 +76,8 @@ class _Corpus:
         self.result.tally.merge(other.tally)
 
     def add_part(self, folder: Path, result: Result) -> None:
-        (index, total), (ours, theirs) = result.part or (0, 1), fingerprints(self.result, result)
+        index, total = result.part or (0, 1)
+        ours, theirs = self.result.inputs, result.inputs
         if total != self.total:
             raise FeatstatsError(
                 f"{self.folder} is one of {self.total} parts and {folder} is one of {total}, of the same data, "
@@ -77,18 +86,12 @@ class _Corpus:
         if index in self.parts:
             raise FeatstatsError(f"{self.parts[index]} and {folder} overlap: they cover the same data.")
         self.check_alike(folder, result, {**self.result.settings, **result.settings})
-        for key, problem in {
-            "survey": "could not read the same shards",
-            "order": "found the same data in another order",
-            "labels": "found other groups for the same data",
-        }.items():
+        problems = {"survey": "could not read the same shards", "order": "found the same data in another order"}
+        for key, problem in problems.items():
             if ours.get(key) != theirs.get(key):
                 raise FeatstatsError(f"{self.folder} and {folder} {problem}. Run them again.")
-        if ours.get("fingerprint") != theirs.get("fingerprint"):
-            log.warning(
-                "%s and %s read inputs with other times of change. Unless those were copies, one of them is stale.",
-                *(self.folder, folder),
-            )
+        for own, other in zip(_containers(self.result), _containers(result), strict=True):
+            own["read"] += other["read"]
         self.parts[index] = folder
         self.absorb(result)
 
@@ -103,10 +106,15 @@ class _Corpus:
 
 def _corpora(folders: list[Path]) -> list[_Corpus]:
     corpora: list[_Corpus] = []
-    for given in folders:
+    found = [(given, {folder: Result.load(folder) for folder in _result_folders(given)}) for given in folders]
+    results = [(folder, result) for _, by_folder in found for folder, result in by_folder.items()]
+    if any("earlier" in result.inputs for _, result in results):
+        from featstats_pl.migrations.inputs import make_comparable
+
+        make_comparable(results)
+    for given, by_folder in found:
         here: dict[_Corpus, list[str]] = {}
-        for folder in _result_folders(given):
-            result = Result.load(folder)
+        for folder, result in by_folder.items():
             if corpus := next((one for one in corpora if _of_one_corpus(one.result, result)), None):
                 corpus.add_part(folder, result)
             else:
@@ -123,10 +131,14 @@ def _corpora(folders: list[Path]) -> list[_Corpus]:
 
 
 def _check_apart(first: _Corpus, second: _Corpus) -> None:
-    ours, theirs = fingerprints(first.result, second.result)
-    known = {stamp for source in ours.get("sources", ()) for stamp in source["files"].values()}
-    shared = [name for source in theirs.get("sources", ()) for name, stamp in source["files"].items() if stamp in known]
-    if shared or set(ours.get("sketch", ())) & set(theirs.get("sketch", ())):
+    """By content, which shows copies too, and by place, which shows the same files in other shards."""
+    known = {content for one in _containers(first.result) for *_, content in one["read"]}
+    shared = [
+        one["name"]
+        for one in _containers(second.result)
+        if one["read"] and all(content in known for *_, content in one["read"])
+    ]
+    if shared or set(first.result.inputs.get("sketch", ())) & set(second.result.inputs.get("sketch", ())):
         what = first_few(shared) if shared else "some of the same files"
         raise FeatstatsError(f"{first.folder} and {second.folder} overlap: both cover {what}.")
 
@@ -152,11 +164,13 @@ def _joint_mixture(corpora: list[_Corpus]) -> dict[str, Any] | None:
     return {"by": by, "values": values}
 
 
-def _joint_inputs(inputs: list[dict[str, Any]]) -> dict[str, Any]:
-    return {
-        **{key: digest([one.get(key) for one in inputs]) for key in ("fingerprint", "outline")},
-        **{key: [element for one in inputs for element in one.get(key, ())] for key in ("sources", "sketch")},
-    }
+def _joint(values: list[Any]) -> Any:
+    """The `inputs` of several corpora, or the same member of each, as those of one."""
+    if all(isinstance(one, dict) for one in values):
+        return {key: _joint([one[key] for one in values]) for key in values[0] if all(key in one for one in values)}
+    if all(isinstance(one, list) for one in values):
+        return [element for one in values for element in one]
+    return sum(values) if all(isinstance(one, int) for one in values) else digest(values)
 
 
 def merge_results(folders: list[Path]) -> Result:
@@ -173,9 +187,7 @@ def merge_results(folders: list[Path]) -> Result:
     if others:
         inputs, result = [corpus.result.inputs for corpus in corpora], first.result
         result.settings["mixture"], result.config = _joint_mixture(corpora), None
-        result.inputs = {**_joint_inputs(inputs), "shards": sum(one.get("shards", 0) for one in inputs)}
-        if all("v2" in one for one in inputs):
-            result.inputs["v2"] = _joint_inputs([one["v2"] for one in inputs])
+        result.inputs = _joint(inputs) if all("corpus" in one for one in inputs) else {}
     for number, other in enumerate(others, 1):
         first.absorb(other.result, number)
     return replace(first.result, part=None, command="merge")

@@ -15,7 +15,7 @@ from featstats_pl.stats.covariance import Covariance
 from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.tally import Tally
 
-FORMAT_VERSION = 2  # version 1 lacks some keys, and means the same by the others
+FORMAT_VERSION = 3
 STATS_FILE = "stats.json"
 
 
@@ -43,6 +43,7 @@ class Result:
     command: str = "fit"
     versions: dict[str, str] = field(default_factory=dict)
     probe: dict[str, list[float]] | None = None  # what the user's front-end module gives for fixed signals
+    code: dict[str, str] = field(default_factory=dict)  # digests of the user's own, by the config key that names it
     times_seen: dict[str, float] | None = None  # how much each source's frames weigh in a mixture or a sample
     config: dict[str, Any] | None = None
     working_directory: str | None = None
@@ -150,7 +151,10 @@ class Result:
                 raise FeatstatsError(
                     f"{path} has format version {record['format_version']}. Upgrade featstats_pl to read it."
                 )
-            record = dict.fromkeys(_PROVENANCE[_PROVENANCE.index("probe") :]) | record
+            if record["format_version"] < FORMAT_VERSION:
+                from featstats_pl.migrations.records import upgraded_result
+
+                record = upgraded_result(record, path)
             details = Details(((rows, 0),)) if (rows := path.absolute().parent / DETAILS_FILE).exists() else None
             return cls(Tally.from_record(record), details=details, **{name: record[name] for name in _PROVENANCE})
         except FileNotFoundError:

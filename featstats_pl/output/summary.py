@@ -19,9 +19,6 @@ _WARNINGS = {
     marks.UNGROUPED: "lack the field of stats.group_by, and count only in the global statistics",
     marks.UNTRANSCRIBED: "have no transcript, so data.max_transcript_len kept them",
 }
-_WARNINGS_WITH_A_TEMPERATURE = {
-    marks.OTHER_DURATION: "are over 0.1 s off the manifest's duration, by which training will set the sources' shares",
-}
 
 
 def duration_in_words(seconds: float) -> str:
@@ -59,13 +56,6 @@ def frame_shares(result: Result) -> dict[str, float]:
     return {name: frames / sum(weighed.values()) for name, frames in sorted(weighed.items(), key=lambda pair: -pair[1])}
 
 
-def _caiman_resamples_otherwise(result: Result) -> bool:
-    frontend, sources = result.frontend or {}, result.tally.sources
-    shards = (source["name"] for source in result.inputs.get("sources", ()) if source["type"] == "webdataset")
-    resampled = any(name in sources and sources[name].marks.count(marks.RESAMPLED) for name in shards)
-    return resampled and (frontend.get("preset"), frontend.get("resampler")) == ("caiman", "dali")
-
-
 def facts(result: Result) -> dict[str, str]:
     tally, rows = result.tally, {}
     hours = f"{duration_in_words(tally.seconds)}, " if tally.seconds else ""
@@ -82,10 +72,6 @@ def facts(result: Result) -> dict[str, str]:
         rows["Converted"] = (
             f"{tally.marks.count(marks.RESAMPLED):,} resampled, {tally.marks.count(marks.MIXED):,} mixed down"
         )
-    if _caiman_resamples_otherwise(result):
-        rows["Converted"] += (
-            ". CAIMAN reads shards with resampy: to train there on them, set frontend.resampler: resampy"
-        )
     if result.settings.get("mixture") and (shares := frame_shares(result)):
         listed = first_few((f"{name} {share:.1%}" for name, share in shares.items()), 12)
         rows["Mixture"] = f"by {result.settings['mixture']['by']}; shares of the frames: {listed}"
@@ -96,22 +82,9 @@ def facts(result: Result) -> dict[str, str]:
     return rows
 
 
-def _of_excluded(result: Result, listed: frozenset[str]) -> Iterator[str]:
-    """`listed` is empty in a merge, which knows only how many ids there were."""
-    count, matched = result.tally.marks.count(marks.EXCLUDED), result.tally.marks.examples.get(marks.EXCLUDED, [])
-    if count > len(matched):
-        yield f"data.exclude left out {count:,} utterances for {counted(len(matched), 'id')}, because ids are repeated."
-    unmatched = (result.settings.get("exclude") or {"ids": 0})["ids"] - len(matched)
-    if unmatched > 0 and not result.part and not result.sample:
-        names = first_few(sorted(listed - {name.strip() for name in matched}))
-        yield f"data.exclude: {counted(unmatched, 'id')} matched nothing{': ' * bool(names)}{names}."
-
-
-def warning_lines(result: Result, excluded: frozenset[str] = frozenset()) -> Iterator[str]:
+def warning_lines(result: Result, *_: object) -> Iterator[str]:
     found = result.tally.marks
-    yield from _of_excluded(result, excluded)
-    by_hours = (result.settings.get("mixture") or {}).get("by") == "temperature"
-    for label, words in (_WARNINGS | (_WARNINGS_WITH_A_TEMPERATURE if by_hours else {})).items():
+    for label, words in _WARNINGS.items():
         if count := found.count(label):
             yield f"{count:,} utterances {words}, such as {', '.join(found.examples[label])}."
 

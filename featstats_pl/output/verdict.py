@@ -1,33 +1,42 @@
 """The last step before a whole result is written: judging it, and weighing its sources."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.output.result import Result
-from featstats_pl.stats.marks import FILTERED
+from featstats_pl.stats.guards import Losses, check_losses, matched_lines
+from featstats_pl.stats.marks import EXCLUDED, FILTERED
 from featstats_pl.stats.mixture import Mixture, times_seen_in
 
 log = logging.getLogger(__name__)
 
 
-def _check_error_budget(result: Result) -> None:
-    budget, tally = result.settings.get("max_bad_share"), result.tally
-    bad = [skip for skip in tally.skips if skip.kind != "empty"]
-    if budget is None or not bad:
-        return
-    lost = sum(skip.whole_shard for skip in bad)
-    # How many utterances a lost shard held is not known, so it counts as its share of the shards.
-    drawn = result.sample["drawn"] if result.sample and result.sample["method"] == "tolerance" else None
-    lost_share = lost / max(drawn or result.inputs.get("shards", 0), lost, 1)
-    tried = tally.items - tally.filtered
-    share = lost_share + (1 - lost_share) * (len(bad) - lost) / max(tried, 1)
-    if share > budget:
-        shards = f" and {lost:,} whole shards" if lost else ""
-        raise FeatstatsError(
-            f"{share:.1%} of the data is bad, over data.max_bad_share ({budget:g}): {len(bad) - lost:,} of {tried:,} "
-            f"utterances{shards}. One is {bad[0].place}: {bad[0].reason}."
+def _losses(result: Result) -> dict[str, Losses]:
+    """By source. A user's loader has none, and counts under the empty name."""
+    tally, found = result.tally, defaultdict[str, Losses](Losses)
+    for name, counted in (tally.sources if all(skip.source for skip in tally.skips) else {"": tally}).items():
+        found[name].items = counted.utterances
+    for skip in tally.skips:
+        losses = found[skip.source if "" not in found else ""]
+        losses.items += not skip.whole_shard
+        if skip.kind != "empty":
+            losses.lost_shards += skip.whole_shard
+            losses.bad += not skip.whole_shard
+            losses.example = losses.example or f"{skip.place}: {skip.reason}"
+    sampled = result.sample and result.sample["method"] == "tolerance"
+    for source in result.inputs.get("sources", ()):
+        found[source["name"] if "" not in found else ""].shards += sum(
+            len({number for number, *_ in one["read"]} if sampled else one["outlines"]) for one in source["containers"]
         )
+    return found
+
+
+def _check_exclusion(result: Result) -> None:
+    """For a merge: a part cannot tell, and only the run itself knows the lists."""
+    matched = matched_lines(result.tally.marks.examples.get(EXCLUDED, []))
+    if result.settings.get("exclude") and not matched and not result.sample:
+        raise FeatstatsError("data.exclude names no utterance of any part. Correct it, and run the parts again.")
 
 
 def _check_not_empty(result: Result) -> None:
@@ -44,7 +53,8 @@ def _check_not_empty(result: Result) -> None:
 
 
 def finalise(result: Result) -> None:
-    _check_error_budget(result)
+    check_losses(_losses(result), result.settings.get("max_bad_share"))
+    _check_exclusion(result)
     _check_not_empty(result)
     recorded, stands_for = result.settings.get("mixture"), (result.sample or {}).get("stands_for", {})
     if (recorded or stands_for) and not result.output:  # a named output is weighed with the others, by their utterances

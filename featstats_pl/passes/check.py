@@ -2,24 +2,27 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from featstats_pl.base.differences import Names
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.cluster.layout import Layout
+from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.config.schema import Config
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.data.reader import Task
-from featstats_pl.output.identity import data_differences, frontend_differences
+from featstats_pl.output.identity import frontend_differences, setting_differences
 from featstats_pl.output.reference import FOREIGN, load_caiman_files
 from featstats_pl.output.result import Result
 from featstats_pl.passes.fit import run_job
+from featstats_pl.passes.inputs import InputChanges, input_changes
 from featstats_pl.passes.job import Job, Round, Run, Schedule
 from featstats_pl.passes.own_loader import shard_of_loader
-from featstats_pl.passes.provenance import comparable_with, provenance
+from featstats_pl.passes.provenance import provenance
 from featstats_pl.passes.sampled import Estimator, Unit, UntilPrecise
 from featstats_pl.stats.sampling import Estimate, Sampler, Stratum
 from featstats_pl.stats.tally import Tally
@@ -31,6 +34,8 @@ SLACK = 0.02  # in deviations: float32 files, or another toolkit's decoder and r
 _UNSHUFFLED_SLACK = 0.5  # an iterable loader's first items are no random sample
 _OWN_ITEMS, _OWN_UNITS = 512, 64
 
+RunPass = Callable[[Job, Pipeline], object]
+
 
 class _LoaderSample(Schedule):
     gives_result = False
@@ -40,8 +45,13 @@ class _LoaderSample(Schedule):
         found = list(shard.found)
         tasks = [Task(replace(shard, found=iter(found[n::_OWN_UNITS]))) for n in range(min(len(found), _OWN_UNITS))]
         yield Round("Sampling", tasks, shared=False)
-        whole = len(found) < _OWN_ITEMS
-        stratum = Stratum(len(tasks) if whole else 1000 * len(tasks), len(tasks))
+        of_ranks = self.run.ranks.all_gather((len(found), len(tasks), self._units))
+        self._units = [unit for _, _, units in of_ranks for unit in units]
+        whole = sum(count for count, _, _ in of_ranks) < _OWN_ITEMS and not any(
+            self.run.ranks.all_gather(shard.cut_short)
+        )
+        drawn = sum(count for _, count, _ in of_ranks)
+        stratum = Stratum(drawn if whole else 1000 * drawn, drawn)
         sampler = Sampler([stratum], tolerance=0, seed=0, confidence=CONFIDENCE)
         sampler.draw()
         self.estimator = Estimator(sampler, self.run.pipeline.reader.outputs)
@@ -52,7 +62,7 @@ class _LoaderSample(Schedule):
         self._units += [Unit.of(tally)] if tally.frames else []
 
 
-def _fresh_sample(pipeline: Pipeline) -> tuple[dict[str, Estimate], float]:
+def _fresh_sample(job: Job, pipeline: Pipeline, run_pass: RunPass) -> tuple[dict[str, Estimate], float]:
     """(the estimate for each output, more slack that it needs)."""
     config, made = pipeline.config, list[UntilPrecise | _LoaderSample]()
 
@@ -66,7 +76,7 @@ def _fresh_sample(pipeline: Pipeline) -> tuple[dict[str, Estimate], float]:
         "stats": config.stats.model_copy(update={"covariance": False}),
         "output": config.output.model_copy(update={"report": False, "table": False}),
     }
-    run_job(Job(config.model_copy(update=bare), writes=False, schedule=schedule), Layout(), pipeline)
+    run_pass(replace(job, config=config.model_copy(update=bare), writes=False, schedule=schedule), pipeline)
     return made[0].estimator.estimates(), getattr(made[0], "slack", 0.0)
 
 
@@ -116,23 +126,55 @@ def _file_problems(result: Result, folder: Path) -> Iterator[str]:
             yield "melmeans.pt and melvars.pt do not hold the statistics of stats.json"
 
 
+def sample_problems(stored: Result, job: Job, pipeline: Pipeline, run_pass: RunPass) -> Iterator[str]:
+    """Reads a fresh sample, and holds the statistics against it."""
+    with_moments = [one for one in stored.by_folder.values() if one.tally.moments]
+    if not with_moments or not job.config.stats.of_values:
+        return
+    estimates, slack = _fresh_sample(job, pipeline, run_pass)
+    for result in with_moments:
+        if estimate := estimates.get(result.output or ""):
+            yield from _sample_problems(result, estimate, slack, pipeline)
+        else:
+            yield "the front end gives other outputs" if estimates else "no data is left to sample"
+
+
+def as_stored(stored: Result, config: Config, folder: Path) -> Config:
+    """Digests cover the groups that a run looked up, so the same are looked up. Their cache is in `folder`."""
+    group_by = stored.settings.get("group_by") if config.data.sources else None
+    changes = {
+        "stats": config.stats.model_copy(update={"group_by": group_by}),
+        "output": config.output.model_copy(update={"dir": str(folder)}),
+    }
+    return config.model_copy(update=changes)
+
+
+def data_changes(stored: Result, job: Job, pipeline: Pipeline, ranks: Ranks, names: Names) -> InputChanges:
+    """Of one of our own results. The pipeline's config is `as_stored`. Every rank must call it."""
+    found = setting_differences(stored, provenance(job, pipeline), names)
+    if found or "sources" not in stored.inputs or not job.config.data.sources:
+        return InputChanges(found, certain=False)
+    return input_changes(stored, pipeline, ranks, names)
+
+
 def check(stored: Result, folder: Path, config: Config, name: str) -> None:
     """`stored` was loaded from `folder`, which the user knows as `name`."""
-    pipeline, problems = Pipeline(comparable_with(stored, config)), list[str]()
+    problems = list[str]()
     if stored.command == FOREIGN:
         log.info("%s holds no stats.json, so only a fresh sample can be checked.", name)
+        job, pipeline = Job(config), Pipeline(config)
     else:
-        planned, names = provenance(Job(config), pipeline), (name, "the config")
-        problems += frontend_differences(stored, planned, names) + data_differences(stored, planned, names)
-    with_moments = {prefix: one for prefix, one in stored.by_folder.items() if one.tally.moments}
-    if with_moments and config.stats.of_values:
-        estimates, slack = _fresh_sample(pipeline)
-        for prefix, result in with_moments.items():
-            problems += _file_problems(result, folder / prefix)
-            if estimate := estimates.get(result.output or ""):
-                problems += _sample_problems(result, estimate, slack, pipeline)
-            else:
-                problems.append("the front end gives other outputs" if estimates else "no data is left to sample")
+        stats = config.stats.model_copy(update={"max_utterances": stored.settings.get("max_utterances")})
+        job = Job(config.model_copy(update={"stats": stats}))
+        pipeline, names = (
+            Pipeline(as_stored(stored, job.config, folder.parent if stored.output else folder)),
+            (name, "the config"),
+        )
+        problems += frontend_differences(stored, provenance(job, pipeline), names)
+        problems += data_changes(stored, job, pipeline, Ranks(), names).found
+        for prefix, result in stored.by_folder.items():
+            problems += _file_problems(result, folder / prefix) if result.tally.moments else ()
+    problems += sample_problems(stored, job, pipeline, lambda job, pipeline: run_job(job, Layout(), pipeline))
     if problems:
         listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(problems))
         raise FeatstatsError(f"The statistics in {name} do not fit:{listed}\nRun `featstats fit` again.")

@@ -26,7 +26,6 @@ from featstats_pl.stats.tally import Skip, Tally, check_widths
 from featstats_pl.stats.utterances import CLIPPED_SHARE, Rows, UtteranceRows
 
 LENGTH_SLACK = 160  # samples
-_DURATION_SLACK = 0.1  # seconds
 _BATCH_UTTERANCES, _BATCH_VALUES = 256, 1 << 27
 _TICK_SECONDS = 0.5
 
@@ -167,8 +166,11 @@ class TaskCounter:
             except BadItem as error:
                 self.reader.reject(utterance, error)
         counts = not (utterance.skip or utterance.filtered_by)
+        if not utterance.filtered_by and (utterance.planned_length or counts):
+            self._tally.planned_utterances += 1
+            self._tally.planned_length += utterance.planned_length or utterance.seconds
         if utterance.filtered_by:
-            self._marked[marks.FILTERED + utterance.filtered_by].append(utterance.id)
+            self._marked[marks.FILTERED + utterance.filtered_by].append(utterance.exclusion or utterance.id)
         elif utterance.skip:
             self._tally.skips.append(utterance.skip)
         else:
@@ -228,10 +230,12 @@ class TaskCounter:
         for output in self._outputs.values():
             output.tally.statistics = output.tally.statistics if output.tally.frames else {}
             if output.piece:
-                output.piece.finish(keep=not end.lost)
+                output.piece.finish(end.content or "", keep=not end.lost)
         for label, ids in self._marked.items():
             self._tally.marks.add(label, ids)
-        return Done(self.number, Tally(skips=_skips_of(self.task, end.lost)) if end.lost else self._tally, timing, rows)
+        tally = Tally(skips=_skips_of(self.task, end.lost)) if end.lost else self._tally
+        tally.contents = {self.task.key: end.content} if end.content else {}
+        return Done(self.number, tally, timing, rows)
 
 
 def _count(tally: Tally, utterance: Utterance, frames: int) -> None:
@@ -265,5 +269,3 @@ def _labels(utterance: Utterance, reader: Reader) -> Iterator[str]:
         yield marks.CLIPPED
     if utterance.listed_samples is not None and abs(facts.samples - utterance.listed_samples) > LENGTH_SLACK:
         yield marks.OTHER_LENGTH
-    if utterance.listed_seconds and abs(utterance.seconds - utterance.listed_seconds) > _DURATION_SLACK:
-        yield marks.OTHER_DURATION

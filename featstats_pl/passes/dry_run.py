@@ -58,7 +58,7 @@ class DryRun(Schedule):
         for source, shards in by_source.items():
             self._of_source = Tally()
             ends = dict.fromkeys((shards[0], shards[-1]))
-            tasks = [Task(_Beginning(name=one.name, content="", stamp=None, weight=1, whole=one)) for one in ends]
+            tasks = [Task(_Beginning(name=one.name, source_type=one.source_type, weight=1, whole=one)) for one in ends]
             yield Round("Trying", tasks, shared=False)
             _report(source, shards, self._of_source)
         grouped = any(tally.groups for tally in run.totals.by_output.values())

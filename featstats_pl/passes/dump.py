@@ -1,11 +1,11 @@
 """Joining pieces into the ordered shards that HuBERT's k-means and RepCodec read."""
 
 import io
-import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +16,9 @@ from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.data.reader import Task
 from featstats_pl.output.formats.writers import Files
+from featstats_pl.passes.dump_receipt import FileDigests, Receipt
 from featstats_pl.passes.job import Job
-from featstats_pl.passes.pieces import read_piece
+from featstats_pl.passes.pieces import Piece, read_piece
 from featstats_pl.sources.shard import Shard
 from featstats_pl.stats.tally import Tally
 
@@ -55,43 +56,62 @@ class DumpLayout:
 
 
 class Dump:
-    """A job's output shards, for each output of the front end, and the pieces they are made from."""
+    """A job's output shards, for each output of the front end, and the pieces they are made from.
+
+    `contents` are the digests of the tasks, by their keys.
+    """
 
     def __init__(self, layout: DumpLayout, job: Job, pipeline: Pipeline, progress: Path) -> None:
-        self.layout, self.job, self.pipeline, self.outputs = layout, job, pipeline, pipeline.reader.outputs
+        self.layout = layout
+        self.job = job
+        self.pipeline = pipeline
+        self.outputs = pipeline.reader.outputs
         numbers = [job.part[0]] if job.part else range(job.dump_shards)
         self.names = {number: f"{job.config.dump.prefix}{number}_{job.dump_shards}" for number in numbers}
-        self.folder, self.pieces, self._receipt = (
-            Path(job.config.output.dir),
-            progress / "pieces",
-            progress / "dumped.json",
-        )
+        self.folder = Path(job.config.output.dir)
+        self.pieces = progress / "pieces"
+        self._receipt_file = progress / "dumped.npz"
+        self._digests = FileDigests(self.folder)
 
-    def _state(self, tasks: list[Task]) -> str:
+    def paths(self) -> list[Path]:
         names = [f"{name}{suffix}" for name in self.names.values() for suffix in (".npy", ".len")]
-        files = [(self.folder / output / name).stat() for output in self.outputs for name in names]
-        stamps = [(file.st_size, file.st_mtime_ns) for file in files]
-        # Segments are read by recording, so the same tasks can stand in another order in the manifest.
-        shards = self.pipeline.plan.shards
-        regrouped = any(
-            (starts := shard.cluster_starts()) is not None and len(starts) != shard.count for shard in shards
+        return [self.folder / output / name for output in self.outputs for name in names]
+
+    @cached_property
+    def _finished(self) -> Receipt | None:
+        """Of the shards that an earlier run left here, if they are still as it wrote them."""
+        receipt = Receipt.load(self._receipt_file, self.folder)
+        return (
+            receipt if receipt and all(self._digests.of(name) == then for name, then in receipt.files.items()) else None
         )
-        order = [self.pipeline.plan.inputs["v2"]["order"]] if regrouped else []
-        return digest([task.key for task in tasks], self.layout.starts, stamps, *order)
 
-    def has_pieces(self, task: Task) -> bool:
-        return all(read_piece(self.pieces / output, task.key) for output in self.outputs)
+    def _state(self, tasks: list[Task], contents: Mapping[str, str]) -> str:
+        tasks_now = [(task.key, contents.get(task.key)) for task in tasks]
+        return digest(tasks_now, self.layout.starts, self.names, self.pipeline.plan.order)
 
-    def is_current(self, tasks: list[Task]) -> bool:
+    def _piece(self, output: str, task: Task, content: str) -> Piece | None:
+        fresh = read_piece(self.pieces / output, task.key, content)
+        return self._finished.piece(output, task.key, content) if self._finished and not fresh else fresh
+
+    def has_pieces(self, task: Task, content: str) -> bool:
+        return all(self._piece(output, task, content) for output in self.outputs)
+
+    def is_current(self, tasks: list[Task], contents: Mapping[str, str]) -> bool:
         """Whether an earlier run left these very shards."""
-        try:
-            return bool(json.loads(self._receipt.read_text())["state"] == self._state(tasks))
-        except (OSError, ValueError):
-            return False
+        return self._finished is not None and self._finished.state == self._state(tasks, contents)
 
-    def finish(self, tasks: list[Task]) -> None:
-        self._receipt.parent.mkdir(parents=True, exist_ok=True)
-        self._receipt.write_text(json.dumps({"format_version": 1, "state": self._state(tasks)}))
+    def finish(self, tasks: list[Task], contents: Mapping[str, str]) -> None:
+        """Once the shards are in place. From then on they stand in for the pieces."""
+        first = self.layout.starts[min(self.names)]
+        placed = {}
+        for task in tasks:
+            places = self.layout.places(task.shard)
+            positions = np.arange(len(places)) if task.positions is None else task.positions
+            placed[f"{task.key} {contents[task.key]}"] = np.stack([positions, places[positions] - first], axis=1)
+        files = self._digests.of_written([os.path.relpath(path, self.folder) for path in self.paths()])
+        receipt = Receipt(self.folder, self._state(tasks, contents), list(self.names.values()), files, placed)
+        receipt.save(self._receipt_file)
+        vars(self).pop("_finished", None)
         shutil.rmtree(self.pieces, ignore_errors=True)
 
     def files(self, tasks: list[Task], tally: Tally) -> Files:
@@ -99,22 +119,23 @@ class Dump:
         files: Files = {}
         for output in self.outputs:
             moments, frontend = tally.by_output.get(output, Tally()).moments, self.pipeline.frontend
-            files |= self._files_of(
-                output, tasks, len(moments.mean) if moments else frontend.width(output) if frontend else 0
-            )
+            width = len(moments.mean) if moments else frontend.width(output) if frontend else 0
+            files |= self._files_of(output, tasks, tally.contents, width)
         return files
 
-    def _files_of(self, output: str, tasks: list[Task], width: int) -> Files:
-        sources, columns = list[Path](), [np.empty((4, 0), np.int64)]
+    def _files_of(self, output: str, tasks: list[Task], contents: Mapping[str, str], width: int) -> Files:
+        sources, columns = list[tuple[Path, int]](), [np.empty((4, 0), np.int64)]
         for task in tasks:
-            if (piece := read_piece(self.pieces / output, task.key)) is None:
+            piece = self._piece(output, task, contents[task.key])
+            if piece is None:
                 raise FeatstatsError(f"The features of {task.shard.name} are missing from {self.pieces}. Run it again.")
-            positions, frames = piece.table.T
+            positions, frames, source, first_row = piece.table.T
             place = self.layout.places(task.shard)[positions]
-            columns.append(np.stack([place, frames, np.full_like(frames, len(sources)), frames.cumsum() - frames]))
-            sources.append(piece.rows_file)
+            columns.append(np.stack([place, frames, source + len(sources), first_row]))
+            sources += piece.sources
         table = np.concatenate(columns, axis=1)
         table = table[:, table[0].argsort()]
+
         files: Files = {}
         for number, name in self.names.items():
             start, stop = self.layout.starts[number : number + 2]
@@ -123,18 +144,20 @@ class Dump:
             lengths[rows[0] - start] = rows[1]
             path = os.path.relpath(self.folder / output / name, self.job.folder)
             files[f"{path}.len"] = "".join(f"{length}\n" for length in lengths.tolist()).encode()
-            files[f"{path}.npy"] = _npy(rows[1:], sources, width)
+            blocks = _npy(rows[1:], sources, width)
+            files[f"{path}.npy"] = self._digests.writing(os.path.join(output, f"{name}.npy"), blocks)
         return files
 
 
-def _npy(rows: Int64, sources: list[Path], width: int) -> Iterator[bytes]:
-    """`rows` is [3, utterances]: frames, the piece, and the first row in it."""
+def _npy(rows: Int64, sources: list[tuple[Path, int]], width: int) -> Iterator[bytes]:
+    """`rows` is [3, utterances]: frames, the source, and the first row in it."""
     header = {"descr": "<f4", "fortran_order": False, "shape": (int(rows[0].sum()), width)}
     np.lib.format.write_array_header_1_0(start := io.BytesIO(), header)
     yield start.getvalue()
     for run in np.split(rows, np.flatnonzero(np.diff(rows[1])) + 1, axis=1) if rows.size else ():
-        with open(sources[run[1, 0]], "rb") as piece:
+        path, header_size = sources[run[1, 0]]
+        with open(path, "rb") as piece:
             for frames, _, first in run.T.tolist():
-                piece.seek(first * width * 4)
+                piece.seek(header_size + first * width * 4)
                 size = frames * width * 4
                 yield from (piece.read(min(_COPY_BYTES, size - done)) for done in range(0, size, _COPY_BYTES))

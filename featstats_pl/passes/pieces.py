@@ -3,12 +3,13 @@
 import json
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from featstats_pl.base.arrays import Array, Float32, Int64
 from featstats_pl.io.staging import writing_to
+from featstats_pl.output.result import FORMAT_VERSION
 
 
 class PieceWriter:
@@ -37,28 +38,35 @@ class PieceWriter:
             self._file.seek(self._kept_bytes)
         self._frames = 0
 
-    def finish(self, *, keep: bool) -> None:
+    def finish(self, content: str, *, keep: bool) -> None:
+        """`content` is the digest of the task."""
         size, index = (self._kept_bytes, self._index) if keep else (0, [])
         with writing_to(self.folder):
             with self._file:
                 self._file.truncate(size)
                 os.fsync(self._file.fileno())
-            partial = self.folder / f"{self.key}.partial"
-            partial.write_text(json.dumps({"format_version": 1, "bytes": size, "index": index}))
-            partial.replace(self.folder / f"{self.key}.json")
+            write_index(self.folder, self.key, content, size, index)
+
+
+def write_index(folder: Path, key: str, content: str, size: int, index: list[Any]) -> None:
+    """One that is cut off is no valid JSON, and so counts as absent."""
+    record = {"format_version": FORMAT_VERSION, "content": content, "bytes": size, "index": index}
+    (folder / f"{key}.json").write_text(json.dumps(record))
 
 
 class Piece(NamedTuple):
-    rows_file: Path
-    table: Int64  # [utterances, 2]: position, frames
+    sources: list[tuple[Path, int]]  # files of rows, each with the bytes before its first
+    table: Int64  # [utterances, 4]: position, frames, the source, the first row in it
 
 
-def read_piece(folder: Path, key: str) -> Piece | None:
-    """None unless it is whole."""
+def read_piece(folder: Path, key: str, content: str) -> Piece | None:
+    """None unless it is whole, and of that content."""
+    rows_file = folder / f"{key}.rows"
     try:
-        record, rows_file = json.loads((folder / f"{key}.json").read_text()), folder / f"{key}.rows"
-        if rows_file.stat().st_size == record["bytes"]:
-            return Piece(rows_file, np.array(record["index"], np.int64).reshape(-1, 2))
+        record = json.loads((folder / f"{key}.json").read_text())
+        if (record["content"], record["bytes"]) != (content, rows_file.stat().st_size):
+            return None
     except (OSError, ValueError):
-        pass
-    return None
+        return None
+    positions, frames = np.array(record["index"], np.int64).reshape(-1, 2).T
+    return Piece([(rows_file, 0)], np.stack([positions, frames, 0 * frames, frames.cumsum() - frames], axis=1))

@@ -10,10 +10,11 @@ from typing import Any
 from featstats_pl import __version__
 from featstats_pl.base.documents import as_document
 from featstats_pl.base.redact import without_secrets
+from featstats_pl.base.user_code import code_digest
 from featstats_pl.config.frontend import LogMelOptions
-from featstats_pl.config.schema import Config
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.output.formats.tokens import recorded_settings
+from featstats_pl.output.identity import PLANNED
 from featstats_pl.output.result import Result
 from featstats_pl.passes.job import Job
 from featstats_pl.sources.loaders.module import describe_module
@@ -26,7 +27,7 @@ def _settings(pipeline: Pipeline) -> dict[str, Any]:
     data, stats = pipeline.config.data, pipeline.config.stats
     return {
         "filters": data.filters,
-        "exclude": pipeline.exclusion,
+        "exclude": pipeline.excluded.record,
         "exclude_files": [os.path.abspath(path) for path in data.exclude] or None,
         "table": pipeline.config.output.table or None,
         "mixture": pipeline.mixture and asdict(pipeline.mixture),
@@ -59,32 +60,22 @@ def _versions() -> dict[str, str]:
 def frontend_provenance(pipeline: Pipeline) -> Result:
     """Needs no listing."""
     probe = pipeline.frontend.probe() if pipeline.frontend else None
-    return Result(Tally(), frontend=pipeline.describe_frontend(), probe=probe, command="planned")
+    return Result(
+        Tally(), frontend=pipeline.describe_frontend(), probe=probe, code=dict(pipeline.code), command=PLANNED
+    )
 
 
 def provenance(job: Job, pipeline: Pipeline) -> Result:
     """The job's result as far as it is known before anything is read."""
     config, result = job.config, frontend_provenance(pipeline)
-    if config.data.sources:
-        result.inputs = dict(pipeline.plan.inputs)
-    else:
-        result.inputs = {"data_module": job.loader.description if job.loader else describe_module(config.data)}
+    if not config.data.sources:
+        module = job.loader.description if job.loader else describe_module(config.data)
+        result.inputs = {"data_module": module}
+        result.code["data"] = code_digest(None, module)
     result.settings, result.axis, result.part = _settings(pipeline), pipeline.reader.axis, job.part and list(job.part)
     result.formats = _default_formats(pipeline) if config.output.formats is None else config.output.formats
     result.versions = _versions()
     if not job.loader:
-        document = as_document(config)
-        if config.frontend:  # so that the run can be repeated under another default
-            document["frontend"]["resampler"] = config.frontend.resampler
-        result.config, result.working_directory = without_secrets(document), os.getcwd()
+        result.config = without_secrets(as_document(config))
+        result.working_directory = os.getcwd()
     return result
-
-
-def comparable_with(stored: Result, config: Config) -> Config:
-    """The config for a listing to hold against `stored`.
-
-    It looks up groups only if both want the same ones, or for format version 1, whose fingerprints depended on them.
-    """
-    group_by = stored.settings.get("group_by") if config.data.sources else None
-    group_by = group_by if "v2" not in stored.inputs or group_by == config.stats.group_by else None
-    return config.model_copy(update={"stats": config.stats.model_copy(update={"group_by": group_by})})

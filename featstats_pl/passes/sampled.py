@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,11 @@ from featstats_pl.base.arrays import Int64
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.data.reader import Task
 from featstats_pl.output.result import Result
+from featstats_pl.passes.inputs import inputs_record
 from featstats_pl.passes.job import Round, Run, Schedule
 from featstats_pl.passes.rows import RowStore
 from featstats_pl.sources.shard import Shard
+from featstats_pl.stats.marks import Marks
 from featstats_pl.stats.mixture import times_seen_in
 from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.sampling import FIRST_ARCHIVES, FIRST_CLIPS, Estimate, Sampler, Stratum
@@ -59,7 +62,7 @@ class Unit(NamedTuple):
     @classmethod
     def of(cls, tally: Tally) -> "Unit":
         moments = {name: found for name, output in tally.by_output.items() if (found := output.moments)}
-        return cls(Tally(tally.utterances, tally.frames, tally.seconds, tally.example_place), moments)
+        return cls(replace(tally, statistics={}, outputs={}, skips=[], marks=Marks()), moments)
 
 
 class Estimator:
@@ -106,6 +109,7 @@ class UntilPrecise(Schedule):
         strata = [units.stratum for units in self._strata]
         self.sampler = Sampler(strata, tolerance=tolerance, seed=seed, confidence=confidence)
         self.estimator = Estimator(self.sampler, run.pipeline.reader.outputs)
+        self._tasks: list[Task] = []  # of all rounds and ranks
         self.gives_result = tolerance > 0
         self.rows = RowStore(run.job.folder, None) if self.gives_result else None
 
@@ -118,8 +122,10 @@ class UntilPrecise(Schedule):
             yield Round(f"Sampling, round {(count := count + 1)}", tasks)
             found = {number: unit for units in self.run.ranks.all_gather(self._found) for number, unit in units.items()}
             by_stratum = defaultdict(list)
+            self._tasks += tasks
             for number, unit in sorted(found.items()):
-                by_stratum[self._stratum_of[tasks[number].shard]].append(unit)
+                if unit.counts.frames:
+                    by_stratum[self._stratum_of[tasks[number].shard]].append(unit)
                 self._sources[tasks[number].shard.source].merge(unit.counts)
             self.estimator.record(by_stratum)
             if self._mixture:
@@ -135,11 +141,12 @@ class UntilPrecise(Schedule):
 
     def finished(self, task: Task, tally: Tally) -> None:
         super().finished(task, tally)
-        if tally.frames:
-            self._found[self._numbers[task]] = Unit.of(tally)
+        self._found[self._numbers[task]] = Unit.of(tally)
 
     def complete(self, result: Result) -> None:
         sampler = self.sampler
+        result.inputs = inputs_record(self.run.pipeline.plan, self._tasks, result.tally.contents)
+        self.run.pipeline.check_exclusion(result.tally, all_seen=sampler.exhausted)
         if not sampler.exhausted and (estimates := self.estimator.estimates()):
             errors = {
                 name: {"mean_error": one.mean_error.tolist(), "std_error": one.std_error.tolist()}

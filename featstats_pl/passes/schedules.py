@@ -17,15 +17,20 @@ def schedule_for(run: Run) -> Schedule:
         config.output.table,
         job.dumping,
     )
-    filters = config.data.filters, pipeline.exclusion
+    filters = config.data.filters, pipeline.excluded.record
     run.ranks.require_same(
-        {"front ends": pipeline.describe_frontend(), "filters": filters, "parts": job.part, "settings": settings}
+        {
+            "front ends": pipeline.describe_frontend(),
+            "code": run.result.code,
+            "filters": filters,
+            "parts": job.part,
+            "settings": settings,
+        }
     )
     if probe := run.result.probe:  # which rounding may move from machine to machine
         run.ranks.require_same({"front-end code": same_values(run.ranks.broadcast(probe) or {}, probe)})
     if config.data.sources:
-        inputs = pipeline.plan.inputs["v2"]
-        run.ranks.require_same({"inputs": inputs["order"], "groups": inputs["labels"], "mixtures": pipeline.mixture})
+        run.ranks.require_same({"inputs": pipeline.plan.order, "mixtures": pipeline.mixture})
     if job.schedule:
         return job.schedule(run)
     if not config.data.sources:

@@ -67,8 +67,7 @@ def librispeech_entries(path: str, request: Request) -> Iterator[Entry]:
                 entry.set_text(*text)
                 entry.fields = request.wanted.fields_in(fields)
                 if os.path.exists(entry.path):
-                    status = os.stat(entry.path)
-                    entry.size, entry.modified = status.st_size, status.st_mtime_ns
+                    entry.size = os.path.getsize(entry.path)
                 yield entry
 
 

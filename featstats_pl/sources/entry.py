@@ -15,7 +15,7 @@ DEFAULT_KEY = "audio_z"
 
 @dataclass(slots=True)
 class Entry:
-    """A pointer to one utterance. Times are in seconds. `identity` says which fields identify it."""
+    """A pointer to one utterance. Times are in seconds. `packing` says which fields identify it."""
 
     id: str
     path: str  # absolute, or a URL, or a `Command`
@@ -33,11 +33,11 @@ class Entry:
     member: str | tuple[int, int] | None = None  # where `path` is an archive: a name, or (offset, size) in bytes
     other_channels: list[str] | None = None  # where each channel has a file, and `path` is the first
     problem: str | None = None  # makes it a bad item
-    # These may change while the utterance stays the same:
     fields: dict[str, Any] | None = None
     transcript: tuple[str, bool] | None = None  # (the file that holds `text`, whether a manifest names it)
     line: int = 0
-    modified: int = 0
+    link_target: str | None = None  # where a folder holds a link to the file
+    inode: int = 0  # with its device, where listing the file has shown it
 
     def set_text(self, text: str | None, path: str, line: int) -> None:
         """From a line of a file of transcripts that was read unchecked."""

@@ -2,8 +2,9 @@
 
 import os
 import re
+import stat
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -48,12 +49,25 @@ def _suffixes_in(folder: str, usual: tuple[str, ...], request: Request) -> tuple
 
 def _on_disk(path: str) -> Entry:
     entry = Entry(path, os.path.abspath(path))
-    try:
-        status = os.stat(path)
-        entry.size, entry.modified = status.st_size, status.st_mtime_ns
-    except OSError:
-        pass  # a broken link, which reading will name
+    with suppress(OSError):  # a broken link, which reading will name
+        status = os.lstat(path)
+        if stat.S_ISLNK(status.st_mode):
+            status = os.stat(path)
+            entry.link_target = os.path.realpath(path)
+        entry.size = status.st_size
+        entry.inode = status.st_ino and hash((status.st_dev, status.st_ino))
     return entry
+
+
+def _each_file_once(entries: Iterator[Entry], request: Request) -> Iterator[Entry]:
+    """Folders and globs can reach a file twice, by a link or from a subfolder. A list's lines have no inode."""
+    seen = set()
+    for entry in entries:
+        if entry.inode and entry.inode in seen:
+            request.passed_over["that count under another name"] += 1
+        else:
+            seen.add(entry.inode)
+            yield entry
 
 
 def is_table(list_file: str) -> bool:
@@ -93,6 +107,10 @@ def _audio_in(folder: str, request: Request) -> Iterator[Entry]:
 
 def audio_entries(places: list[str], request: Request) -> Iterator[Entry]:
     """From folders, single files and text lists."""
+    return _each_file_once(_audio_entries(places, request), request)
+
+
+def _audio_entries(places: list[str], request: Request) -> Iterator[Entry]:
     given = set(places)
     for place in places:
         if is_url(place) or is_command(place):
@@ -136,7 +154,7 @@ class ArrayKind:
     def entries(self, places: list[str], request: Request) -> Iterator[Entry]:
         """From folders, single files and text lists."""
         key = request.source.key
-        for entry in self._files(places, request):
+        for entry in _each_file_once(self._files(places, request), request):
             if entry.store != "array":  # or its address has said it all
                 entry.store = "array" if has_suffix(entry.path, NPZ_SUFFIXES) else self.store
                 entry.key = {"npy": None, "safetensors": key or DEFAULT_KEY}.get(entry.store, key)
@@ -181,7 +199,7 @@ def npy_entries(places: list[str], request: Request) -> Iterator[Entry]:
         for line, text in lines(lengths_file):
             stop = first + integer(text, "a frame count", lengths_file, line)
             size = frames[first:stop].nbytes + 1
-            yield Entry(f"{entry.id}:{line}", entry.path, "npy", (first, stop), size=size)
+            yield replace(entry, id=f"{entry.id}:{line}", key=(first, stop), size=size)
             first = stop
         if first != len(frames):
             raise FeatstatsError(f"{lengths_file} adds up to {first:,} frames, but {entry.id} has {len(frames):,}.")

@@ -10,7 +10,6 @@ from featstats_pl.sources.entry import DEFAULT_KEY, BadLine, Entry, Request, int
 from featstats_pl.sources.json_records import Record, records
 from featstats_pl.sources.lhotse_calls import objects_in, stripped
 from featstats_pl.sources.members import ANY_SUFFIX
-from featstats_pl.sources.paths import time_of_change
 from featstats_pl.sources.resolver import Resolver
 
 _SHAR_CUTS = re.compile(r"cuts(\.\d+|)\.jsonl(\.gz)?")
@@ -43,7 +42,7 @@ class Shar:
         folder, name = os.path.split(os.path.abspath(manifest))
         match = _SHAR_CUTS.fullmatch(name)
         self.tar = os.path.join(folder, f"{request.source.key or field}{match[1] if match else ''}.tar")
-        self.modified = time_of_change(self.tar) if match else 0  # 0 if there is none
+        self.exists = bool(match) and os.path.exists(self.tar)
         self.labels: dict[str, Record] = {}
         for label in filter(None, (request.wanted.field, *request.wanted.fields) if match else ()):
             if match and os.path.exists(path := os.path.join(folder, f"{label}{match[1]}.jsonl.gz")):
@@ -51,7 +50,8 @@ class Shar:
                     self.labels.setdefault(str(record.pop("cut_id", "")), {}).update(record)
 
     def point(self, entry: Entry) -> Entry:
-        entry.path, entry.member, entry.modified = self.tar, entry.id + ANY_SUFFIX, self.modified
+        entry.path = self.tar
+        entry.member = entry.id + ANY_SUFFIX
         return entry
 
 
@@ -154,7 +154,7 @@ def lhotse_entries(manifest: str, request: Request) -> Iterator[Entry]:
     """Cuts, or whole recordings."""
     resolve, shar = Resolver(manifest, request.source), Shar(manifest, request, "recording")
     for cut, entry in labelled_cuts(manifest, request, shar):
-        if shar.modified:  # its member holds just the cut's own span and channels
+        if shar.exists:  # its member holds just the cut's own span and channels
             yield shar.point(entry)
             continue
         if (recording := custom_field(cut, request, manifest, entry.line)) is not None:

@@ -4,9 +4,10 @@ Lhotse does the arithmetic, and we open the audio for it. So files get our check
 """
 
 import json
+import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from featstats_pl.audio.stream import BLOCK_SAMPLES, Audio
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem, FeatstatsError
 from featstats_pl.base.imports import optional
+from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.fetch import Command
 from featstats_pl.sources.entry import Entry, to_samples
 from featstats_pl.sources.json_records import Record
@@ -24,6 +26,7 @@ from featstats_pl.sources.segments import as_float, open_recording
 from featstats_pl.sources.tensors import as_frames, in_blocks
 
 _PURPOSE = "A cut that is mixed, padded or transformed"
+_PLACE = re.compile(r'"(source|storage_path)": "(\\.|[^"\\])*"')
 
 
 def objects_in(value: Any) -> Iterator[Record]:
@@ -46,6 +49,25 @@ def stripped(cut: Record, unused: str, visit: Callable[[Record], None]) -> str:
             part["supervisions"] = []
         visit(part)
     return json.dumps(cut)
+
+
+def places_in(key: str, source: SourceConfig) -> Iterator[str]:
+    """Every file that a `stripped` cut reads."""
+    for part in objects_in(json.loads(key)):
+        if "storage_path" in part:
+            store = part["storage_path"]
+            yield os.path.join(store, part["storage_key"]) if os.path.isdir(store) else store
+        elif "source" in part:
+            yield _place_of(part, source)
+
+
+def without_places(key: str) -> str:
+    return _PLACE.sub("", key)
+
+
+def _place_of(audio_source: Record, source: SourceConfig) -> str:
+    place: str = audio_source["source"]
+    return Command(place, source, place) if audio_source["type"] == "command" else place
 
 
 def _rate_of_files(recording: Record) -> int:
@@ -90,7 +112,7 @@ class Loader:
 
     def _open(self, place: str) -> Recording:
         if place != self._file.entry.path:
-            return open_recording(replace(self._file, entry=Entry(place, place)))
+            return open_recording(File(Entry(place, place), self._file.source))
         self._recording = self._recording or open_recording(self._file)
         return self._recording
 
@@ -114,8 +136,7 @@ class Loader:
         with _as_bad_item():
             for recording in (part for part in objects_in(cut) if "sources" in part):
                 for source in recording["sources"]:
-                    place = source["source"]
-                    place = Command(place, self._file.source, place) if source["type"] == "command" else place
+                    place = _place_of(source, self._file.source)
                     source.update(type="file", source=str(len(files)))
                     files.append((place, _rate_of_files(recording)))
             with _reading_with(read_audio):

@@ -90,8 +90,8 @@ def lhotse_feature_entries(manifest: str, request: Request) -> Iterator[Entry]:
         line = entry.line
         field = custom_field(cut, request, manifest, line)
         stored = (cut if "storage_type" in cut else cut.get("features")) if field is None else field.get("array", field)
-        found = found or bool(stored or shar.modified or field is None)
-        if shar.modified:  # its member holds just the cut's own span
+        found = found or bool(stored or shar.exists or field is None)
+        if shar.exists:  # its member holds just the cut's own span
             shar.point(entry).store = "shar"
             if field and stored:
                 (array,) = objects([stored], "the array", manifest, line)

@@ -4,37 +4,36 @@ A shard ends where an entry's name hashes to zero, not after a fixed count. Addi
 only the shards that hold them, and saved progress for the others stays valid.
 """
 
-import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import xxhash
 
 from featstats_pl.base.arrays import Array, Int64
-from featstats_pl.base.digests import digest
 from featstats_pl.base.redact import redact
+from featstats_pl.io.fetch import is_command
 from featstats_pl.io.spool import Spool
-from featstats_pl.sources.identity import bytes_digest
+from featstats_pl.io.stamps import stamp_of
+from featstats_pl.sources.entry import Entry
 from featstats_pl.sources.packing import Batch, unpack
 from featstats_pl.sources.shard import Item, Shard, Wanted
-from featstats_pl.sources.stores import OpenStore, Reading
+from featstats_pl.sources.stores import STORES, OpenStore, Reading
 from featstats_pl.sources.transcripts import load_transcript
 
 FEWEST_ENTRIES, MOST_ENTRIES = 4, 256  # in a shard, on average
 MOST_BYTES = 128 << 20
-SKETCH_SIZE = 512
 
-_INDEX_COLUMNS = 7
-_OFFSET, _SIZE, _IDENTIFYING_SIZE, _ORDER, _LINE, _STARTS_CLUSTER, _DURATION_BITS = range(_INDEX_COLUMNS)
+_INDEX_COLUMNS = 5
+_OFFSET, _SIZE, _ORDER, _STARTS_CLUSTER, _DURATION_BITS = range(_INDEX_COLUMNS)
 
 
 @dataclass(eq=False, kw_only=True)
 class ListedShard(Shard):
     spool: Spool
     index_offset: int
-    manifest: str
     reading: Reading
 
     def _index(self) -> Int64:
@@ -51,14 +50,30 @@ class ListedShard(Shard):
     def cluster_starts(self) -> Int64:
         return np.flatnonzero(self._index()[:, _STARTS_CLUSTER])
 
+    def entries(self, positions: Collection[int] | None = None) -> list[Entry]:
+        """In the order of their positions."""
+        index = self._index() if positions is None else self._index()[sorted(positions)]
+        spans = index[:, [_OFFSET, _SIZE]].tolist()
+        return [unpack(self.spool.read(offset, size), self.reading.source) for offset, size in spans]
+
+    def places(self, positions: Collection[int] | None = None) -> Iterator[str]:
+        """Every file that those items are read from."""
+        for entry in self.entries(positions):
+            yield from STORES[entry.store].places(entry, self.reading.source)
+            if entry.transcript:
+                yield entry.transcript[0]
+
+    def stamp(self, positions: Collection[int] | None = None) -> str | None:
+        return stamp_of(self.places(positions))
+
+    def runs_commands(self) -> bool:
+        return any(map(is_command, self.places()))
+
     def items(self, wanted: Wanted, positions: Collection[int] | None = None) -> Iterator[Item]:
-        index = self._index()
-        chosen = list(range(len(index))) if positions is None else sorted(positions)
-        rows = index[chosen].tolist()
-        source = self.reading.source
-        entries = [unpack(self.spool.read(row[_OFFSET], row[_SIZE]), row[_IDENTIFYING_SIZE], source) for row in rows]
+        entries = self.entries(positions)
+        chosen = range(len(entries)) if positions is None else sorted(positions)
         with OpenStore(self.reading) as store:
-            for done, (position, row, entry) in enumerate(zip(chosen, rows, entries, strict=True), 1):
+            for done, (position, entry) in enumerate(zip(chosen, entries, strict=True), 1):
                 if entry.transcript:  # read even if it is not wanted, so that every run judges the item alike
                     load_transcript(entry)
                     entry.text = entry.text if wanted.text else None
@@ -68,7 +83,7 @@ class ListedShard(Shard):
                 yield Item(
                     position,
                     redact(entry.id),
-                    f"{path} ({self.manifest}:{row[_LINE]})" if row[_LINE] else path,
+                    f"{path} ({self.name}:{entry.line})" if entry.line else path,
                     partial(store.read, entry, entries[done] if done < len(entries) else None),
                     done / len(entries),
                     text if isinstance(text, str) else None,
@@ -77,6 +92,7 @@ class ListedShard(Shard):
                     entry.duration,
                     entry.samples,
                     entry.fields or ({} if wanted.fields else None),
+                    partial(store.audio_digest, entry) if STORES[entry.store].holds_audio else None,
                 )
 
 
@@ -92,80 +108,60 @@ class _Columns:
             self._data[name] += values.data
             self._types[name] = values.dtype
 
-    def keep_smallest(self, name: str) -> None:
-        if len(self._data[name]) > 1 << 20:
-            self.extend({name: np.partition(self.take(name), SKETCH_SIZE)[:SKETCH_SIZE]})
-
     def take(self, name: str) -> Array:
         return np.frombuffer(self._data.pop(name, b""), self._types.get(name, np.uint64))
 
 
 class Listing:
-    """One manifest or folder. Holds a few numbers for each entry while it is read, and nothing after."""
+    """One manifest or folder. Holds a few numbers for each entry while the plan is made, and nothing after."""
 
     def __init__(self, name: str, batches: Iterable[Batch], spool: Spool, reading: Reading) -> None:
-        self.name, self.spool, self.reading, self.has_groups = name, spool, reading, False
+        self.name = name
+        self.has_groups = False
+        self._spool = spool
+        self._reading = reading
         columns, first_offset = _Columns(), spool.size
         for batch in batches:
             spool.append(batch.records)
             columns.extend(batch.columns)
-            columns.keep_smallest("written_location")
-            columns.keep_smallest("location")
             self.has_groups |= batch.has_groups
         spool.flush()
         self._offsets = np.append(0, np.cumsum(columns.take("size"), dtype=np.int64)) + first_offset
-        self._identifying_sizes = columns.take("identifying_size")
-        self.id_hashes, self.data_hashes = columns.take("id"), columns.take("data")
-        self.written_sketch, self.sketch = (
-            smallest(columns.take("written_location")),
-            smallest(columns.take("location")),
-        )
-        self.order, self.labels = bytes_digest(self.data_hashes), bytes_digest(columns.take("group"))
-        order, starts_cluster = _by_recording(columns.take("recording"), columns.take("start"))
-        weights, lines, modified = columns.take("weight")[order], columns.take("line"), columns.take("modified")
-        durations = columns.take("duration").view(np.int32)
-        self.shards: list[Shard] = []
-        self.shard_data: list[str] = []  # what each shard holds, by version 2 of `identity`
-        for first, stop in _boundaries(columns.take("name")[order], weights, starts_cluster):
-            members = order[first:stop]
-            begins = self._offsets[members]
-            sizes = self._offsets[members + 1] - begins, self._identifying_sizes[members]
-            rest = members, lines[members], starts_cluster[first:stop], durations[members]
-            index = np.stack([begins, *sizes, *rest], 1)
-            self.shard_data.append(bytes_digest(self.data_hashes[members]))
-            self.shards.append(
-                ListedShard(
-                    name=name,
-                    content=self._content(index),
-                    stamp=digest(zlib.crc32(modified[members].data)),
-                    weight=float(weights[first:stop].sum()),
-                    count=stop - first,
-                    spool=spool,
-                    index_offset=spool.append(index.tobytes()),
-                    manifest=name,
-                    reading=reading,
-                )
-            )
+        self.locations = columns.take("location")  # uint64 [entries]
+        self.inodes = columns.take("inode")  # the same by inode, for the entries that have one
+        outlines = columns.take("outline")
+        self.order = _digest(outlines)  # shards keep a recording's segments together, and so do not show this
+        self.shards = list(self._cut(columns, outlines))
         spool.flush()
 
-    def _content(self, index: Int64) -> str:
-        """Of what identifies its entries, read in as few pieces as may be."""
-        starts = index[:, _OFFSET]
-        stops = starts + index[:, _IDENTIFYING_SIZE]
-        if not (apart := starts[1:] != stops[:-1]).any():
-            return bytes_digest(self.spool.read(starts[0], stops[-1] - starts[0]))
-        pieces = zip(starts[np.append(True, apart)].tolist(), stops[np.append(apart, True)].tolist(), strict=True)
-        return bytes_digest(b"".join(self.spool.read(start, stop - start) for start, stop in pieces))
+    def _cut(self, columns: _Columns, outlines: Array) -> Iterator[Shard]:
+        order, starts_cluster = _by_recording(columns.take("recording"), columns.take("start"))
+        weights = columns.take("weight")[order]
+        durations = columns.take("duration").view(np.int32)
+        ids = columns.take("id")
+        for first, stop in _boundaries(columns.take("name")[order], weights, starts_cluster):
+            members = order[first:stop]
+            offsets = self._offsets[members]
+            sizes = self._offsets[members + 1] - offsets
+            index = np.stack([offsets, sizes, members, starts_cluster[first:stop], durations[members]], 1)
+            yield ListedShard(
+                name=self.name,
+                outline=_digest(outlines[members]),
+                key=_digest(ids[members]),
+                weight=float(weights[first:stop].sum()),
+                count=stop - first,
+                spool=self._spool,
+                index_offset=self._spool.append(index.tobytes()),
+                reading=self._reading,
+            )
 
-    def id_at(self, number: int) -> str:
-        size = self._identifying_sizes[number]
-        return unpack(self.spool.read(self._offsets[number], size), size, self.reading.source).id
+    def entry_at(self, number: int) -> Entry:
+        start, stop = self._offsets[number : number + 2]
+        return unpack(self._spool.read(start, stop - start), self._reading.source)
 
 
-def smallest(hashes: Array) -> Array:
-    """Two corpora that share a fair part of their utterances share some of these."""
-    kept = np.partition(hashes, SKETCH_SIZE)[:SKETCH_SIZE] if len(hashes) > SKETCH_SIZE else hashes
-    return np.unique(kept)
+def _digest(hashes: Array) -> str:
+    return xxhash.xxh3_64_hexdigest(hashes.data)
 
 
 def _by_recording(recordings: Int64, starts: Array) -> tuple[Int64, Array]:

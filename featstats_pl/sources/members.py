@@ -88,16 +88,42 @@ def _span(path: str, offset: int, size: int) -> Blob:
     return blob
 
 
-@dataclass(frozen=True)
+def _in_wave_archive(address: str) -> Blob:
+    """Kaldi's `file.ark:offset`, where an audio file starts."""
+    path, _, offset = address.rpartition(":")
+    rest = fetch(path).part(int(offset))
+    if rest.read(0, 5) == b"AUDIO":  # as kaldiio writes any format: the size's size, the size, the file
+        start = 6 + int.from_bytes(rest.read(5, 1), "little")
+        return rest.part(start, start + int.from_bytes(rest.read(6, start - 6), "little"))
+    if rest.read(0, 4) != b"RIFF":
+        raise BadItem("no audio file starts at that offset")
+    return rest.part(0, 8 + int.from_bytes(rest.read(4, 4), "little"))
+
+
+@dataclass
 class File:
     """What a store opens."""
 
     entry: Entry
     source: SourceConfig
     archive: OpenArchive | None = None
+    _fetched: Blob | BadItem | None = None
 
     def blob(self) -> Blob:
+        """Fetched once, so that a failing pipe or download is not tried again for each segment."""
+        if self._fetched is None:
+            try:
+                self._fetched = self._fetch()
+            except BadItem as failure:
+                self._fetched = failure
+        if isinstance(self._fetched, BadItem):
+            raise self._fetched.with_traceback(None)
+        return self._fetched
+
+    def _fetch(self) -> Blob:
         path, member = self.entry.path, self.entry.member
+        if self.entry.store == "wave_archive":
+            return _in_wave_archive(path)
         if isinstance(member, tuple):
             return _span(path, *member)
         return self.archive.load(member) if self.archive and member else fetch(path)

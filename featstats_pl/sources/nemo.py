@@ -8,7 +8,6 @@ from featstats_pl.io.remote import is_url
 from featstats_pl.sources.addresses import audio_entry
 from featstats_pl.sources.entry import BadLine, Entry, Request, integer, number, string
 from featstats_pl.sources.json_records import Record, records
-from featstats_pl.sources.paths import time_of_change
 from featstats_pl.sources.resolver import Resolver
 from featstats_pl.sources.segments import ROUNDED
 from featstats_pl.sources.shard import TEXT_FIELDS, first_field
@@ -28,18 +27,16 @@ class _Tars:
         self.own_number = int(own[1]) if own else None
         self.expected = bool(own) or os.path.basename(path) == TARRED_SET[0]
         self.folder = root or (path[: own.start()] if own else os.path.dirname(path))
-        self._found: dict[int, tuple[str, int]] | None = None
+        self._found: dict[int, str] | None = None
 
-    def _tar(self, shard: int) -> tuple[str, int] | None:
-        """(its path, its time of change)."""
+    def _tar(self, shard: int) -> str | None:
         if is_url(self.folder):
-            return (os.path.join(self.folder, f"audio_{shard}.tar"), 0) if self.expected else None
+            return os.path.join(self.folder, f"audio_{shard}.tar") if self.expected else None
         if self._found is None:
             names = filter(None, map(_TAR.fullmatch, sorted(os.listdir(self.folder))))
-            paths = {int(name[1]): os.path.abspath(os.path.join(self.folder, name[0])) for name in names}
-            self._found = {number: (path, time_of_change(path)) for number, path in paths.items()}
+            self._found = {int(name[1]): os.path.abspath(os.path.join(self.folder, name[0])) for name in names}
         if self._found and shard not in self._found:
-            return os.path.abspath(os.path.join(self.folder, f"audio_{shard}.tar")), 0  # reading will name it
+            return os.path.abspath(os.path.join(self.folder, f"audio_{shard}.tar"))  # reading will name it
         return self._found.get(shard)
 
     def entry(self, name: str, record: Record, resolve: Resolver, line: int) -> Entry | None:
@@ -52,7 +49,7 @@ class _Tars:
                 lacks = "this line has no shard_id" if shard is None else f"{self.folder} holds no audio_{shard}.tar"
                 raise BadLine(self.manifest, line, f"{lacks}. The source's root says where a tarred set's files are")
             return None
-        return Entry(name, tar[0], member=_FURTHER_SPAN.sub("", name), line=line, modified=tar[1])
+        return Entry(name, tar, member=_FURTHER_SPAN.sub("", name), line=line)
 
 
 def _audio(record: Record, resolve: Resolver, tars: _Tars, line: int) -> Entry:

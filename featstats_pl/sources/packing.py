@@ -1,64 +1,86 @@
 """Entries as a listing keeps them: bytes for the spool, and a few numbers each."""
 
 import marshal
+import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
+from functools import lru_cache
 from itertools import islice, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from featstats_pl.base.arrays import Array
+from featstats_pl.base.redact import redact
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.fetch import Command
-from featstats_pl.sources import identity
 from featstats_pl.sources.entry import Entry, Request
-from featstats_pl.sources.identity import MARSHAL_VERSION, Columns, numbers
+from featstats_pl.sources.lhotse_calls import without_places
 from featstats_pl.sources.transcripts import load_transcript
+
+Columns = dict[str, Sequence[Any]]  # some entries, by the name of each field
 
 BYTES_PER_SECOND = 32_000
 USUAL_BYTES = 10 * BYTES_PER_SECOND
 _BATCH = 1024  # entries; a column at a time is faster than an entry at a time
-_NOTES = ("fields", "transcript", "command")  # kept for reading, and no part of any fingerprint
+_MARSHAL_VERSION = 2  # later ones write equal values in different ways
 _NAMES = tuple(field.name for field in fields(Entry))
 _all_fields = attrgetter(*_NAMES)
+# With the last part of its id, its key and what a filter sees of its transcript, these are an entry's outline.
+# Results record outlines, so a change to this list needs a new format version.
+_OUTLINE = ("store", "start", "end", "length", "channels", "member", "group", "duration", "samples", "size")
 
 
 class Batch(NamedTuple):
-    records: bytes  # for each entry, what identifies it and then its notes
+    records: bytes  # the entries, end to end
     columns: dict[str, Array]  # each [entries]
     has_groups: bool
 
 
-def _those_set(entries: Columns, names: tuple[str, ...]) -> list[dict[str, Any]]:
-    """For each entry. Empty if no entry has any, which is usual."""
-    used = [name for name in names if any(entries.get(name, ()))]
-    rows = zip(*(entries[name] for name in used), strict=True)
-    return [{name: value for name, value in zip(used, row, strict=True) if value} for row in rows]
+def _marshalled(*columns: Iterable[Any]) -> Iterator[bytes]:
+    return map(marshal.dumps, zip(*columns, strict=True), repeat(_MARSHAL_VERSION))
 
 
-def _records(entries: Columns) -> tuple[list[bytes], list[bytes]]:
-    """(what identifies each entry, its notes)."""
-    rows: Iterable[Any] = zip(*(entries[name] for name in identity.VERSION_1_FIELDS), strict=True)
-    if later := _those_set(entries, identity.LATER_FIELDS):
-        rows = [(*row, more) if more else row for row, more in zip(rows, later, strict=True)]
-    notes = [marshal.dumps(note) if note else b"" for note in _those_set(entries, _NOTES)]
-    return list(map(marshal.dumps, rows, repeat(MARSHAL_VERSION))), notes
+def _hashes(*columns: Iterable[Any]) -> Array:
+    """uint64, of each row."""
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, _marshalled(*columns)), np.uint64)
 
 
-def unpack(record: bytes, identifying_size: int, source: SourceConfig) -> Entry:
-    row, count = marshal.loads(record), len(identity.VERSION_1_FIELDS)
-    notes = marshal.loads(record[identifying_size:]) if len(record) > identifying_size else {}
-    if notes.pop("command", False):
-        row = (row[0], Command(row[1], source, row[0]), *row[2:])
-    return Entry(*row[:count], **(row[count] | notes if len(row) > count else notes))
+def unpack(record: bytes, source: SourceConfig) -> Entry:
+    *values, is_command = marshal.loads(record)
+    entry = Entry(*values)
+    if is_command:
+        entry.path = Command(entry.path, source, entry.id)
+    return entry
+
+
+def _numbers(values: Sequence[Any]) -> Array:
+    """float64, with -1 for None."""
+    if values[0] is None and values.count(None) == len(values):
+        return np.full(len(values), -1.0)
+    return np.fmax(np.array(values, np.float64), -1.0)
+
+
+def _spans(entries: Columns) -> Array:
+    """uint64: where in its file each utterance starts. Stored arrays and composed cuts say that with their key."""
+    keys = [None if store == "audio" else key for store, key in zip(entries["store"], entries["key"], strict=True)]
+    channels = [channels or [0] for channels in entries["channels"]]
+    return _hashes(keys, _numbers(entries["start"]).clip(0).tolist(), channels, entries["member"])
+
+
+def _real_paths(entries: Columns, real_folder: Callable[[str], str]) -> Iterator[str]:
+    """Links are followed in folders' names, and in those files' names that a folder's listing has seen."""
+    for path, target in zip(entries["path"], entries["link_target"], strict=True):
+        folder, _, name = path.rpartition("/")
+        yield target or (f"{real_folder(folder)}/{name}" if path[:1] == "/" else redact(path))
 
 
 def _runs(entries: Columns) -> tuple[Array, Array]:
     """For each entry: the file that is best read in one go with the others in it, or 0; and its turn there."""
-    starts, files = numbers(entries["start"]), _python_hashes(entries["path"])
+    starts, files = _numbers(entries["start"]), _python_hashes(entries["path"])
     in_a_run = starts >= 0
     for number, member in enumerate(entries["member"] if any(entries["member"]) else ()):
         if isinstance(member, str):  # found by going through the archive, whose order the manifest keeps
@@ -73,43 +95,39 @@ def _python_hashes(texts: Sequence[str]) -> Array:
 
 
 def _weights(entries: Columns) -> Array:
-    sizes, durations = numbers(entries["size"]), numbers(entries["duration"])
+    sizes, durations = _numbers(entries["size"]), _numbers(entries["duration"])
     return np.select([sizes > 0, durations > 0], [sizes, durations * BYTES_PER_SECOND], USUAL_BYTES).astype(np.float32)
 
 
-def _pack(some: list[Entry], request: Request, options: str) -> Batch:
+def _pack(some: list[Entry], request: Request, real_folder: Callable[[str], str]) -> Batch:
     wanted, count = request.wanted, len(some)
     if wanted.text_length:
         for one in filter(attrgetter("transcript"), some):
-            load_transcript(one)  # a filter goes by it, so it identifies the entry
+            load_transcript(one)  # a filter goes by it, so it is part of the outline
     entries: Columns = dict(zip(_NAMES, zip(*map(_all_fields, some), strict=True), strict=True))
-    lengths = (
-        [None if text is None else len(text) for text in entries["text"]] if wanted.text_length else [None] * count
-    )
+    lengths = [len(text) if wanted.text_length and text is not None else None for text in entries["text"]]
     if not wanted.text:
         entries["text"] = lengths
-    if Command in set(map(type, paths := entries["path"])):
-        entries["command"], entries["path"] = [isinstance(path, Command) for path in paths], list(map(str, paths))
-    records, notes = _records(entries)
-    sizes = identifying = np.fromiter(map(len, records), np.int32, count)
-    if notes:
-        records = [record + note for record, note in zip(records, notes, strict=True)]
-        sizes = np.fromiter(map(len, records), np.int32, count)
-    written, location = identity.locations(entries, options)
-    last_parts = [name.rpartition("/")[2].encode("utf-8", "replace") for name in entries["id"]]
-    names = np.fromiter(map(zlib.crc32, last_parts), np.uint32, count)
+    are_commands = [isinstance(path, Command) for path in entries["path"]]
+    if any(are_commands):
+        entries["path"] = list(map(str, entries["path"]))
+    records = list(_marshalled(*entries.values(), are_commands))
+
+    ids = list(map(redact, entries["id"]))  # the same when a URL is signed again
+    last_parts = [name.rpartition("/")[2].encode("utf-8", "replace") for name in ids]
+    keys = entries["key"]
+    if {"lhotse_audio", "lhotse_features"} & set(entries["store"]):
+        keys = [without_places(key) if isinstance(key, str) else key for key in keys]
+    are_sound = [problem is None for problem in entries["problem"]]
+    spans, inodes = _spans(entries), np.array(entries["inode"], np.int64).view(np.uint64)
     files, starts = _runs(entries)
     columns: dict[str, Array] = {
-        "size": sizes,
-        "identifying_size": identifying,
-        "line": np.fromiter(entries["line"], np.uint32, count),
-        "modified": np.fromiter(entries["modified"], np.int64, count),
-        "id": _python_hashes(entries["id"]),
-        "written_location": written,
-        "location": location,
-        "data": identity.data_hashes(entries, location, names, lengths),
-        "name": names,
-        "group": identity.checksums(entries["group"]),
+        "size": np.fromiter(map(len, records), np.int32, count),
+        "id": _hashes(ids),
+        "outline": _hashes(last_parts, keys, lengths, are_sound, *(entries[name] for name in _OUTLINE)),
+        "location": _hashes(_real_paths(entries, real_folder)) ^ spans,
+        "inode": (inodes ^ spans)[inodes != 0],
+        "name": np.fromiter(map(zlib.crc32, last_parts), np.uint32, count),
         "weight": _weights(entries),
         "duration": np.array(entries["duration"], np.float32),  # None becomes NaN
         "recording": files,
@@ -119,6 +137,7 @@ def _pack(some: list[Entry], request: Request, options: str) -> Batch:
 
 
 def batches(entries: Iterable[Entry], request: Request) -> Iterator[Batch]:
-    options, entries = str(identity.reading_options(request.source) or ""), iter(entries)
+    entries = iter(entries)
+    real_folder = lru_cache(maxsize=1 << 16)(os.path.realpath)
     while some := list(islice(entries, _BATCH)):
-        yield _pack(some, request, options)
+        yield _pack(some, request, real_folder)

@@ -1,12 +1,11 @@
 """Hugging Face audio data sets: Parquet or Arrow files with a column of encoded audio, paths or samples."""
 
 import json
-import logging
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import IO, Any
 
 import numpy as np
@@ -16,15 +15,13 @@ from featstats_pl.audio.stream import Audio, block_rows
 from featstats_pl.base import limits
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem, ConfigError, Unreadable
-from featstats_pl.config.source import SourceConfig
+from featstats_pl.base.redact import redact
 from featstats_pl.io.blob import Blob
 from featstats_pl.io.fetch import fetch, open_place
 from featstats_pl.io.remote import is_url
 from featstats_pl.io.stretches import CHANGED, cut, is_local_file, is_worth_cutting, local_version
 from featstats_pl.sources.row_groups import Groups, RowFile, arrow, open_rows
-from featstats_pl.sources.shard import SPEAKER_FIELDS, TEXT_FIELDS, Item, Shard, Wanted, first_field
-
-log = logging.getLogger(__name__)
+from featstats_pl.sources.shard import SPEAKER_FIELDS, TEXT_FIELDS, FileShard, Item, Wanted, first_field
 
 _RATE_FIELDS = ("sampling_rate", "sample_rate", "sr")
 _MOST_CHANNELS = 64
@@ -87,10 +84,47 @@ def _declared_rate(schema: Any, column: str) -> Any:
     return None
 
 
+@dataclass
+class _Cell:
+    """One row's audio: its bytes, its samples, or a path that starts at `folder`."""
+
+    parts: dict[str, Any]
+    rate: Any
+    folder: str
+
+    @property
+    def _is_decoded(self) -> bool:
+        return not isinstance(self.parts.get("bytes"), bytes) and self.parts.get("array") is not None
+
+    @property
+    def names_a_file(self) -> bool:
+        return not isinstance(self.parts.get("bytes"), bytes) and not self._is_decoded
+
+    @cached_property
+    def _encoded(self) -> Blob:
+        if not self.names_a_file:
+            return Blob(self.parts["bytes"])
+        path = self.parts.get("path")
+        if not path or not isinstance(path, str) or "\0" in path:
+            raise BadItem("its row holds no audio")
+        return fetch(path if is_url(path) else os.path.join(self.folder, path))
+
+    @cached_property
+    def _decoded(self) -> Audio:
+        return _decoded_audio(self.parts["array"], self.rate)
+
+    def open(self) -> Audio:
+        return self._decoded if self._is_decoded else open_audio(self._encoded)
+
+    def digest(self) -> bytes:
+        if not self._is_decoded:
+            return self._encoded.digest()
+        blocks = (Blob(block.tobytes()).digest() for block in self._decoded.blocks())
+        return b"".join([str(self.rate).encode(), *blocks])
+
+
 @dataclass(eq=False, kw_only=True)
-class ParquetShard(Shard):
-    place: str
-    source_config: SourceConfig
+class ParquetShard(FileShard):
     _index: tuple[str, Groups | None] | None = field(default=None, init=False, repr=False)  # with the file's version
 
     def _audio_column(self, schema: Any) -> str:
@@ -109,22 +143,13 @@ class ParquetShard(Shard):
                 f"{self.name} has no column '{column}' of audio. Set the source's column. "
                 f"Likely columns: {', '.join(likely) or 'none'}. All columns: {', '.join(schema.names)}."
             )
-        if kind.endswith("string") and (starts := types.keys() & {"start", "offset", "start_time", "begin_time"}):
-            log.warning(
-                "%s has a column %s, but the files that it names are read whole. Segments are read from CSV or JSON.",
-                *(self.name, min(starts)),
+        starts = types.keys() & {"start", "offset", "start_time", "begin_time"}
+        if kind.endswith("string") and starts:
+            raise ConfigError(
+                f"{self.name} names files, and has a column {min(starts)} that may choose part of each. Segments are "
+                "read from CSV or JSON, so save it as one of those. To read whole files, drop that column."
             )
         return column
-
-    def _open(self, parts: dict[str, Any], rate: Any) -> Audio:
-        if isinstance(parts.get("bytes"), bytes):
-            return open_audio(Blob(parts["bytes"]))
-        if parts.get("array") is not None:
-            return _decoded_audio(parts["array"], rate)
-        if not (path := parts.get("path")) or not isinstance(path, str) or "\0" in path:
-            raise BadItem("its row holds no audio")
-        place = path if is_url(path) else os.path.join(self.source_config.root or os.path.dirname(self.place), path)
-        return open_audio(fetch(place) if is_url(place) else Blob.from_path(place))
 
     def _groups(self, file: IO[bytes]) -> Groups | None:
         """Of a local file. Mapping it lets Arrow count rows without reading them."""
@@ -164,6 +189,7 @@ class ParquetShard(Shard):
 
     def items(self, wanted: Wanted, positions: Collection[int] | None = None) -> Iterator[Item]:
         chosen = None if positions is None else set(positions)
+        folder = self.source_config.root or os.path.dirname(self.place)
         with open_place(self.place) as file, _naming_damage():
             rows = open_rows(file)
             column = self._audio_column(rows.schema)
@@ -180,15 +206,18 @@ class ParquetShard(Shard):
                     row = {name: values[name][position - first] for name in labels}
                     rates = (record.get(name) for record in (parts, row) for name in _RATE_FIELDS)
                     rate = next((rate for rate in rates if rate is not None), declared_rate)
+                    cell = _Cell(parts, rate, folder)
                     text = first_field(row, TEXT_FIELDS)
                     yield Item(
                         position,
-                        first_field(row, ("id",)) or first_field(parts, ("path",)) or f"row {position}",
+                        redact(first_field(row, ("id",)) or first_field(parts, ("path",)) or f"row {position}"),
                         f"{self.name}, row {position}",
-                        partial(self._open, parts, rate),
+                        cell.open,
                         progress,
                         text,
                         None if text is None else len(text),
                         wanted.group_in(row),
                         fields=wanted.fields_in(row),
+                        audio_digest=cell.digest,
+                        lies_outside=cell.names_a_file,
                     )

@@ -67,18 +67,6 @@ def open_recording(file: File) -> Recording:
     return Recording(audio)
 
 
-def open_wave_archive(file: File) -> Recording:
-    """Kaldi's `file.ark:offset`, where an audio file starts."""
-    path, _, offset = file.entry.path.rpartition(":")
-    rest = fetch(path).part(int(offset))
-    if rest.read(0, 5) == b"AUDIO":  # as kaldiio writes any format: the size's size, the size, the file
-        start = 6 + int.from_bytes(rest.read(5, 1), "little")
-        return Recording(open_audio(rest.part(start, start + int.from_bytes(rest.read(6, start - 6), "little"))))
-    if rest.read(0, 4) != b"RIFF":
-        raise BadItem("no audio file starts at that offset")
-    return Recording(open_audio(rest.part(0, 8 + int.from_bytes(rest.read(4, 4), "little"))))
-
-
 def _at_most(audio: Audio, count: int) -> Audio:
     def blocks() -> Iterator[Array]:
         left = count

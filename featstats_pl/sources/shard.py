@@ -9,6 +9,8 @@ import numpy as np
 
 from featstats_pl.audio.stream import Audio
 from featstats_pl.base.arrays import Array, Int64
+from featstats_pl.config.source import SourceConfig
+from featstats_pl.io.fetch import is_command
 
 Signal = Audio | Iterator[Array]  # stored features come as blocks [frames, D]
 
@@ -71,6 +73,8 @@ class Item:
     duration: float | None = None  # seconds, by the manifest. The filters prefer it to the audio's
     samples: int | None = None  # by the manifest
     fields: dict[str, Any] | None = None  # those of `Wanted.fields` that it has
+    audio_digest: Callable[[], bytes] | None = None  # of the encoded bytes, which `open` then need not fetch again
+    lies_outside: bool = False  # in a file that its shard's stamp does not cover
 
 
 @dataclass(eq=False, kw_only=True)
@@ -78,18 +82,25 @@ class Shard(ABC):
     """The unit of dealing out and of resuming. Its boundaries never depend on the number of ranks."""
 
     name: str
-    content: str  # the same for a copy of the data on another node
-    stamp: str | None  # changes when the data does; None if we cannot tell
+    outline: str = ""  # what the listing knows of it, but for where it lies
+    key: str = ""  # names it in saved progress: the outline, and the ids as they are spelled
     weight: float  # about its size in bytes
     count: int | None = None  # of items, where the listing gives it
     # Set by the plan:
-    key: str = ""  # names it in saved progress
     source: str = ""
+    source_type: str = ""
     container: int = 0  # which manifest, folder or archive of the plan it comes from
 
     @abstractmethod
     def items(self, wanted: Wanted, positions: Collection[int] | None = None) -> Iterator[Item]:
         """All items, or those at `positions`. Raises `BadItem` if the shard itself is broken."""
+
+    def stamp(self, positions: Collection[int] | None = None) -> str | None:
+        """Of the files that hold those items, as `stamps.stamp_of` gives it."""
+        return None
+
+    def runs_commands(self) -> bool:
+        return False
 
     def order(self, count: int) -> Int64:
         """[count]: each position's rank in its container's own order."""
@@ -109,3 +120,18 @@ class Shard(ABC):
         They follow from the shard alone. There are none if it is small, can only be streamed, or is damaged.
         """
         return []
+
+
+@dataclass(eq=False, kw_only=True)
+class FileShard(Shard):
+    """One archive, or one file of rows."""
+
+    place: str
+    source_config: SourceConfig
+    listed_stamp: str | None = None
+
+    def stamp(self, positions: Collection[int] | None = None) -> str | None:
+        return self.listed_stamp
+
+    def runs_commands(self) -> bool:
+        return is_command(self.place)

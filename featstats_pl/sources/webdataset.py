@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from featstats_pl.audio.decode import open_audio
-from featstats_pl.audio.stream import Audio
 from featstats_pl.base.errors import BadItem, Unreadable
+from featstats_pl.base.redact import redact
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.archive import Archive, load_at, open_archive
 from featstats_pl.io.blob import Blob
@@ -22,7 +22,7 @@ from featstats_pl.sources.archive_index import NOWHERE, ArchiveIndex, index_of
 from featstats_pl.sources.archive_labels import Labels, combined, read_labels
 from featstats_pl.sources.archive_samples import SIDECAR_SUFFIXES, Contents, split_suffix, utterance_key
 from featstats_pl.sources.paths import is_companion
-from featstats_pl.sources.shard import Item, Shard, Wanted
+from featstats_pl.sources.shard import FileShard, Item, Wanted
 
 # Audio from a stream waits in memory for its labels. Past this, one more pass over the shard collects them all.
 MOST_WAITING_BYTES = 64 << 20
@@ -76,9 +76,7 @@ class _Seen:
 
 
 @dataclass(eq=False, kw_only=True)
-class ArchiveShard(Shard):
-    place: str
-    source_config: SourceConfig
+class ArchiveShard(FileShard):
     _index: ArchiveIndex | None = field(default=None, init=False, repr=False)
 
     def stretches(self) -> list[tuple[range, float]]:
@@ -181,22 +179,27 @@ class ArchiveShard(Shard):
                         yield from (audio._replace(load=load) for audio in by_target[number])
 
     def _item(self, audio: _Audio, labels: Labels, wanted: Wanted) -> Item:
-        def open_member() -> Audio:
+        loaded: list[Blob] = []
+
+        def blob() -> Blob:
             if labels.problem:
                 raise BadItem(labels.problem)
-            return open_audio(audio.load())
+            if not loaded:
+                loaded.append(audio.load())
+            return loaded[0]
 
         text = labels.text if wanted.any_text else None
         return Item(
             audio.position,
-            utterance_key(audio.name, self.source_config.column) or "",
-            f"{self.name}, member {audio.name}",
-            open_member,
+            redact(utterance_key(audio.name, self.source_config.column) or ""),
+            f"{self.name}, member {redact(audio.name)}",
+            lambda: open_audio(blob()),
             audio.progress,
             text,
             None if text is None else len(text),
             labels.group,
             fields=labels.fields,
+            audio_digest=lambda: blob().digest(),
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 EXAMPLES = 5
 
 FILTERED = "filtered:"  # followed by the filter's name
-EXCLUDED = f"{FILTERED}exclude"  # keeps every id, to tell which of the listed ones matched nothing
+EXCLUDED = f"{FILTERED}exclude"  # keeps every `exclusion_match`, to tell which lines matched nothing or too much
 RATE = "rate:"  # followed by the sample rate in Hz
 RESAMPLED = "resampled"
 MIXED = "mixed_down"
@@ -14,7 +14,6 @@ CLIPPED = "clipped"
 SILENT = "digital_silence"
 NARROWBAND = "narrowband"
 OTHER_LENGTH = "other_length"
-OTHER_DURATION = "other_duration"
 UNGROUPED = "ungrouped"
 UNTRANSCRIBED = "untranscribed"
 

@@ -8,7 +8,7 @@ from featstats_pl.stats.tally import Tally
 
 
 class SourceSize(NamedTuple):
-    """After the filters."""
+    """In training's plan: after the filters, and without the items that cannot be opened."""
 
     utterances: float
     length: float  # seconds, or frames where no source has durations
@@ -35,7 +35,7 @@ class Mixture:
 
         With weights an epoch has as many utterances as the corpus, and with a temperature as many hours.
         """
-        present = {name: size for name, size in sizes.items() if size.utterances}
+        present = {name: size for name, size in sizes.items() if size.utterances and size.length}
         if self.by == "repeat":
             return {name: self.values[name] for name in present}
         amounts = {name: size.utterances if self.by == "weight" else size.length for name, size in present.items()}
@@ -51,14 +51,12 @@ def times_seen_in(
     sources: Mapping[str, Tally], mixture: Mixture | None, stands_for: Mapping[str, float]
 ) -> dict[str, float]:
     """How much each counted frame weighs. In a sample, each utterance of a source `stands_for` so many."""
-    timed = all(tally.seconds for tally in sources.values())
     scales = {name: stands_for.get(name, 1.0) for name in sources}
     if mixture is None:
         return scales
-    sizes = {
-        name: SourceSize(tally.utterances * scales[name], (tally.seconds if timed else tally.frames) * scales[name])
-        for name, tally in sources.items()
-    }
-    if mixture.by == "repeat":  # a result of format version 1 has no counts for its sources, and none are needed
-        return {name: mixture.values[name] * scales[name] for name in sources}
+    timed = all(tally.seconds for tally in sources.values() if tally.frames)
+    sizes = {}
+    for name, tally in sources.items():
+        length = tally.planned_length if timed else tally.frames
+        sizes[name] = SourceSize(tally.planned_utterances * scales[name], length * scales[name])
     return {name: seen * scales[name] for name, seen in mixture.times_seen(sizes).items()}

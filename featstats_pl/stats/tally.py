@@ -20,6 +20,7 @@ class Skip(NamedTuple):
     kind: Literal["empty", "damaged", "unreadable"]
     whole_shard: bool = False
     missing_path: str | None = None
+    source: str = ""
 
 
 @dataclass(eq=False)
@@ -33,6 +34,10 @@ class Tally:
     statistics: dict[type[Statistic], Statistic] = field(default_factory=dict)
     sources: dict[str, "Tally"] = field(default_factory=dict)  # each with its counts and `Weighable` statistics
     outputs: dict[str, "Tally"] = field(default_factory=dict)  # the statistics of a front end with named outputs
+    # What training's plan holds, which sets a mixture's shares. It has the items that fail only in decoding too.
+    planned_utterances: int = 0
+    planned_length: float = 0.0  # as `reader.known_length` gives it
+    contents: dict[str, str] = field(default_factory=dict)  # the digests of the tasks that it is of, by their keys
 
     def get(self, kind: type[Kind]) -> Kind | None:
         return cast("Kind | None", self.statistics.get(kind))
@@ -76,15 +81,21 @@ class Tally:
         self.frames += other.frames
         self.seconds += other.seconds
         self.example_place = min(filter(None, (self.example_place, other.example_place)), default="")
-        self.skips += other.skips
+        self.planned_utterances += other.planned_utterances
+        self.planned_length += other.planned_length
+        self.contents |= other.contents
+        self.skips += [skip._replace(source=source) for skip in other.skips] if source else other.skips
         self.marks.merge(other.marks)
-        for name, part in ({source: other._for_source()} if source and other.frames else other.sources).items():
+        has_any = other.frames or other.planned_utterances
+        for name, part in ({source: other._for_source()} if source and has_any else other.sources).items():
             self.sources.setdefault(name, Tally()).merge(part)
         for name, part in other.outputs.items():
             self.outputs.setdefault(name, Tally()).merge(part, source)
 
     def _for_source(self) -> "Tally":
         part = Tally(self.utterances, self.frames, self.seconds)
+        part.planned_utterances = self.planned_utterances
+        part.planned_length = self.planned_length
         part.statistics = {kind: one for kind, one in self.statistics.items() if isinstance(one, Weighable)}
         part.marks.add(RESAMPLED, [], self.marks.count(RESAMPLED))
         return part
@@ -94,7 +105,8 @@ class Tally:
         for tally in self.by_output.values():
             for kind in tally.statistics:
                 if issubclass(kind, Weighable):
-                    parts = [(part.statistics[kind], times_seen[name]) for name, part in tally.sources.items()]
+                    counted = {name: part for name, part in tally.sources.items() if part.frames}
+                    parts = [(part.statistics[kind], times_seen[name]) for name, part in counted.items()]
                     tally.statistics[kind] = kind.weighted(parts, tally.frames)  # type: ignore[arg-type]
 
     def of_output(self, name: str) -> "Tally":
@@ -116,6 +128,8 @@ class Tally:
         for kind in STATISTICS:
             record |= self.statistics[kind].record() if kind in self.statistics else kind.when_absent
         return record | {
+            "planned_utterances": self.planned_utterances,
+            "planned_length": self.planned_length,
             "witness": self.example_place,
             "marks": self.marks.record(),
             "skips": [skip._asdict() for skip in sorted(self.skips, key=lambda skip: skip[:3])],
@@ -124,11 +138,15 @@ class Tally:
         }
 
     def _short_record(self) -> dict[str, Any]:
-        return {key: value for key, value in self.record().items() if key == "mean" or hasattr(value, "shape") or value}
+        return {
+            key: value
+            for key, value in self.record().items()
+            if key in ("mean", "frames") or hasattr(value, "shape") or value
+        }
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Tally":
-        """A source's record holds only what it has, and in format version 1 that is `frames`, `mean` and `var`."""
+        """A source's record holds only what it has."""
         return cls(
             record.get("utterances", 0),
             record["frames"],
@@ -137,10 +155,10 @@ class Tally:
             [Skip(**skip) for skip in record.get("skips", ())],
             Marks.from_record(record.get("marks", {})),
             {kind: found for kind in STATISTICS if (found := kind.from_record(record))},
-            *(
-                {name: cls.from_record(one) for name, one in record.get(key, {}).items()}
-                for key in ("sources", "outputs")
-            ),
+            sources={name: cls.from_record(one) for name, one in record.get("sources", {}).items()},
+            outputs={name: cls.from_record(one) for name, one in record.get("outputs", {}).items()},
+            planned_utterances=record.get("planned_utterances", 0),
+            planned_length=record.get("planned_length", 0.0),
         )
 
 

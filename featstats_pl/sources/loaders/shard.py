@@ -169,8 +169,6 @@ def loader_shard(
     ]
     return LoaderShard(
         name=f"your loader on rank {ranks.rank}" if ranks.size > 1 else "your loader",
-        content="",
-        stamp=None,
         weight=1.0,
         readings=readings,
         found=chain.from_iterable([reading.utterances(data.batch) for reading in readings]),

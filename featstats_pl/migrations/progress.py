@@ -1,0 +1,192 @@
+"""Saved progress of format versions 1 and 2, with a dump's pieces, carried over into today's folder."""
+
+import ast
+import inspect
+import json
+import os
+import shutil
+import struct
+import uuid
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from featstats_pl.base.digests import digest
+from featstats_pl.base.errors import BadItem
+from featstats_pl.base.user_code import named_files
+from featstats_pl.config.frontend import resampler_for
+from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.reader import Task
+from featstats_pl.frontends.base import Chunk
+from featstats_pl.frontends.probe import same_values
+from featstats_pl.migrations.fingerprints import EarlierPlan
+from featstats_pl.migrations.records import time_written, upgraded_tally
+from featstats_pl.migrations.trust import code_is_unchanged, is_unchanged
+from featstats_pl.output.details import Block, read_block
+from featstats_pl.output.encoding import decode
+from featstats_pl.passes.dump import Dump
+from featstats_pl.passes.pieces import write_index
+from featstats_pl.passes.saved import framed
+from featstats_pl.passes.selection import in_stretches
+from featstats_pl.stats import marks
+from featstats_pl.stats.tokens import TOKENIZER_KEY
+
+_LENGTH = struct.Struct("<Q")
+
+
+def _source_of(code: Any) -> str | None:
+    try:
+        return inspect.getsource(inspect.getmodule(code) or code)
+    except (OSError, TypeError):
+        return None
+
+
+def _code_stamp(code: Any, arguments: dict[str, Any]) -> str:
+    files = [(path.stat().st_size, path.stat().st_mtime_ns) for path in named_files(arguments)]
+    return digest(code and _source_of(code), files)
+
+
+def _frontend_codes(pipeline: Pipeline) -> Iterator[Any]:
+    """As version 2 and version 1 knew the user's module."""
+    frontend = pipeline.frontend
+    if frontend is None or "frontend" not in pipeline.user_code:
+        yield None
+        return
+    code, arguments = pipeline.user_code["frontend"]
+    source = _source_of(code)
+    yield source and ast.unparse(ast.parse(source)), digest(arguments), _code_stamp(None, arguments)
+    rate = frontend.options.sample_rate
+    noise = torch.randn(2 * rate, generator=torch.Generator().manual_seed(0), dtype=torch.float32)[:rate] / 10
+    with suppress(BadItem):
+        trial = [torch.from_numpy(one).double() for one in frontend.features(Chunk(noise.numpy())).values()]
+        yield " ".join([_code_stamp(code, arguments), *(f"{one.mean():.4g} {one.std():.4g}" for one in trial)])
+
+
+def _folders(root: Path, pipeline: Pipeline, dumping: bool) -> Iterator[tuple[Path, str]]:
+    """Each with its resampler. The caiman preset has had others."""
+    config, described, tokens = pipeline.config, pipeline.describe_frontend(), None
+    if settings := config.stats.tokens:
+        spec, tokenizer = settings.tokenizer, None
+        if spec:
+            code, arguments = pipeline.user_code[TOKENIZER_KEY]
+            tokenizer = spec if isinstance(spec, str) else spec.class_path, arguments, _code_stamp(code, arguments)
+        tokens = settings.column, tokenizer
+    later = {"exclude": pipeline.excluded.record, "covariance": config.stats.covariance}
+    rest: list[Any] = [
+        config.data.filters,
+        pipeline.reader.wanted.field,
+        tokens,
+        config.output.report or config.output.table,
+    ]
+    rest += [dumping, later] if any(later.values()) else [dumping]
+    for code in _frontend_codes(pipeline):
+        for resampler in dict.fromkeys([described["resampler"], "dali", "soxr"] if described else [""]):
+            folder = root / digest(described and {**described, "resampler": resampler}, code, *rest)
+            if folder.is_dir() and _gives_the_same_values(folder, pipeline):
+                yield folder, resampler
+
+
+def _gives_the_same_values(folder: Path, pipeline: Pipeline) -> bool:
+    if not (folder / "probe.json").exists() or not pipeline.frontend:
+        return True
+    with suppress(ValueError, KeyError):
+        return same_values(json.loads((folder / "probe.json").read_text())["probe"], pipeline.frontend.probe() or {})
+    return False
+
+
+def earlier_records(path: Path) -> Iterator[dict[str, Any]]:
+    """Up to the first that is cut off or damaged."""
+    with open(path, "rb") as file:
+        while len(header := file.read(_LENGTH.size)) == _LENGTH.size:
+            try:
+                yield decode(zlib.decompress(file.read(min(_LENGTH.unpack(header)[0], path.stat().st_size))))
+            except (zlib.error, ValueError):
+                return
+
+
+def _counts_alike_today(record: dict[str, Any], task: Task, resampler: str, pipeline: Pipeline) -> bool:
+    tally, options = record["tally"], pipeline.config.frontend
+    doubtful = {marks.EXCLUDED, "other_duration"}
+    if record["format_version"] == 1 and task.shard.count is None:  # it missed some of an archive's labels
+        doubtful |= {marks.UNTRANSCRIBED, marks.UNGROUPED}
+    if options and resampler != resampler_for(options.resampler, task.shard.source_type):
+        doubtful.add(marks.RESAMPLED)
+    return not tally["skips"] and doubtful.isdisjoint(tally["marks"])
+
+
+def _copy_rows(old: Path, new: Path, keys: dict[str, str]) -> None:
+    for path in old.glob("*.rows"):
+        with open(path, "rb") as source, open(new / path.name, "wb") as target:
+            while block := read_block(source):
+                if block.head["task"] in keys:
+                    target.write(Block({**block.head, "task": keys[block.head["task"]]}, block.body).encoded())
+
+
+def _carry_dump(old: Path, dump: Dump, tasks: dict[str, Task], contents: dict[str, str], order: list[str]) -> None:
+    """`tasks` are by their old keys, in the plan's order."""
+    for output in dump.outputs:
+        for key, task in tasks.items():
+            with suppress(OSError, ValueError, KeyError):
+                piece = json.loads((old / "pieces" / output / f"{key}.json").read_text())
+                (dump.pieces / output).mkdir(parents=True, exist_ok=True)
+                os.replace(old / "pieces" / output / f"{key}.rows", dump.pieces / output / f"{task.key}.rows")
+                write_index(dump.pieces / output, task.key, contents[task.key], piece["bytes"], piece["index"])
+    with suppress(OSError, ValueError):
+        stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in dump.paths()]
+        states = [digest(list(tasks), dump.layout.starts, stamps, *more) for more in ([], order)]
+        regrouped = any(
+            (starts := task.shard.cluster_starts()) is not None and len(starts) != task.shard.count
+            for task in tasks.values()
+        )
+        if json.loads((old / "dumped.json").read_text())["state"] == states[regrouped]:
+            dump.finish(list(tasks.values()), contents)
+
+
+def carry_over(
+    folder: Path, tasks: list[Task], pipeline: Pipeline, dump: Dump | None, digests: Callable[[list[Task]], list[str]]
+) -> None:
+    """Into today's `folder`, for the tasks whose files have not changed since. `digests` reads them once for that."""
+    for old, resampler in list(_folders(folder.parent, pipeline, dump is not None)):
+        files = [*sorted(old.glob("*.units")), *sorted(old.glob("*.journal"))]
+        records = [(record, time_written(path)) for path in files for record in earlier_records(path)]
+        saved = {key for record, _ in records for key in record["tasks"]}
+        split = {key.rpartition(".")[0] for key in saved}
+        earlier, by_old_key = EarlierPlan(pipeline.plan), dict[str, Task]()
+        for task in tasks:
+            key = earlier.keys[task.shard]
+            for one in in_stretches(task) if task.count is None and key in split and key not in saved else [task]:
+                by_old_key[key + one.key.removeprefix(task.shard.key)] = one
+
+        code_holds = records and code_is_unchanged(pipeline, min(written for _, written in records))
+        trusted = [
+            record
+            for record, written in records
+            if code_holds
+            and all(
+                key in by_old_key and is_unchanged(by_old_key[key].shard, written) is not False
+                for key in record["tasks"]
+            )
+            and _counts_alike_today(record, by_old_key[record["tasks"][0]], resampler, pipeline)
+        ]
+        wanted = list(dict.fromkeys(by_old_key[key] for record in trusted for key in record["tasks"]))
+        contents = dict(zip((task.key for task in wanted), digests(wanted), strict=True))
+        # Reading them has shown which are held whole by files that have a stamp.
+        cached = pipeline.reader.cache.load() if pipeline.reader.cache else {}
+        contents = {task.key: contents[task.key] for task in wanted if pipeline.reader.stamp(task) in cached}
+        kept = {key: task for key, task in by_old_key.items() if task.key in contents}
+
+        folder.mkdir(parents=True, exist_ok=True)
+        _copy_rows(old, folder, {key: task.key for key, task in kept.items()})
+        with open(folder / f"{uuid.uuid4().hex}.tasks", "wb") as file:
+            for record in (record for record in trusted if all(key in kept for key in record["tasks"])):
+                own = {kept[key].key: contents[kept[key].key] for key in record["tasks"]}
+                rows = record.get("rows") or {"file": None, "tasks": 1}  # version 1 kept none
+                file.write(framed(own, upgraded_tally(record["tally"]), rows))
+        if dump:
+            _carry_dump(old, dump, kept, contents, [earlier.inputs()["v2"]["order"]])
+        if len(kept) == len(saved):
+            shutil.rmtree(old)

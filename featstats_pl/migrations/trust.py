@@ -1,0 +1,34 @@
+"""Earlier releases took no digests, so a file is trusted if it has not changed since they wrote what they did."""
+
+import os
+from collections.abc import Iterable
+
+from featstats_pl.base.user_code import code_files, named_files
+from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.io.fetch import is_command
+from featstats_pl.io.remote import is_url
+from featstats_pl.sources.listing import ListedShard
+from featstats_pl.sources.shard import Shard
+
+
+def _are_older(paths: Iterable[str | os.PathLike[str]], written: list[int]) -> bool:
+    """`mv` and `cp -p` keep a file's time of change, but not that of its inode."""
+    statuses = (os.stat(path) for path in set(paths) if os.path.exists(path))
+    return all(status.st_mtime_ns <= written[0] and status.st_ctime_ns <= written[1] for status in statuses)
+
+
+def is_unchanged(shard: Shard, written: list[int]) -> bool | None:
+    """For one whose old fingerprint is the same. None if that cannot be told."""
+    if not isinstance(shard, ListedShard):  # its own time was in the fingerprint, but not those of files that rows name
+        return None if shard.source_type == "parquet" or shard.runs_commands() else True
+    places = list(shard.places())
+    if not _are_older(places, written):
+        return False
+    return None if any(is_command(place) or is_url(place) for place in places) else True
+
+
+def code_is_unchanged(pipeline: Pipeline, written: list[int]) -> bool:
+    given = pipeline.user_code.values()
+    return all(
+        _are_older([*code_files(code, arguments), *named_files(arguments)], written) for code, arguments in given
+    )
