@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from featstats_pl import __version__
+from featstats_pl.base.redact import redact_message
 
 
 def _part(text: str) -> tuple[int, int]:
@@ -66,7 +67,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(arguments, "words") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        flags = [word.partition("=")[0] for word in rest if word.startswith("-")]  # their values may be secret
+        parser.error(f"unrecognized arguments: {' '.join(flags) or redact_message(' '.join(rest))}")
     if rest:  # argparse leaves over the words that follow an option
         arguments.words += rest
     from featstats_pl.commands.actions import run_command

@@ -78,3 +78,22 @@ def test_a_first_run_blames_no_stage_for_compiling(clips):
     assert "Compiling the kernel" in said and "Most of it went on compiling" in said
     assert "The limit was" not in said
     assert_caiman(stats(), clips)
+
+
+def test_a_copied_project_is_judged_and_rewritten_and_not_its_original(clips):
+    os.renames("speech", "original/speech")
+    os.chdir("original")
+    write_config("speech", output={"dir": os.path.abspath("exp/out")})
+    fit().ok()
+    before = visible_files("exp/out")
+    os.chdir("..")
+    shutil.copytree("original", "copy")
+    os.unlink("copy/speech/u10.flac")
+    cli("check", "copy/exp/out").failed(1, "do not fit")
+    cli("check", "original/exp/out").ok()
+    os.chdir("copy")
+    cli("fit", "--config", "exp/out").ok()
+    assert_caiman(stats("exp/out"), clips[:10])
+    assert visible_files("../original/exp/out") == before
+    shutil.copytree("../original/exp/out", "../model")  # the result alone
+    cli("check", "../model").ok()

@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import json
 import re
 import threading
 import time
@@ -12,12 +13,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from running import fit, skipped, start_python, stats, write_config
+from running import cli, fit, skipped, start_python, stats, write_config
 from samples import assert_caiman, encoded, write
 from test_shards import zip_bytes
 
-from featstats_pl.base.redact import redact
 from featstats_pl.io.fetch import fetch
+
+SIGNED = "/shard-1.tar?name=a%3B+b%2A%3DUTF-8%27%27s.tar&type=x%2Fy&by=a@b&Signature=exact"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -29,6 +31,12 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self, with_body=True):
         server, path = self.server, self.server.folder / self.path.partition("?")[0].lstrip("/")
+        if self.path == "/moved.tar":
+            self.send_response(302)
+            self.send_header("Location", SIGNED)
+            return self.end_headers()
+        if "Signature=exact" in self.path and self.path != SIGNED:
+            return self.send_error(403)
         if server.password and self.headers["Authorization"] != f"Basic {base64.b64encode(server.password).decode()}":
             return self.send_error(401)
         if time.time() < server.busy_until:
@@ -158,22 +166,25 @@ def test_s3(shards, monkeypatch):
         moto.stop()
 
 
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("s3://KEY:ab/cd@bucket/a.tar", "s3://bucket/a.tar"),
-        ("http://127.0.0.1:80/a@b.tar?sig=x: gone", "http://127.0.0.1:80/a@b.tar: gone"),
-        (
-            "pipe:curl -u a:b http://127.0.0.1/a.tar -H 'Authorization: x'",
-            "pipe:curl -u *** http://127.0.0.1/a.tar -H ***",
-        ),
-    ],
-)
-def test_what_is_shown_of_a_place(text, shown):
-    assert redact(text) == shown
+def test_a_signed_url_is_requested_byte_for_byte_also_after_a_redirect(server):
+    for path in ("/moved.tar", SIGNED):
+        assert fetch(server.url + path).data == Path("shard-1.tar").read_bytes()
+    server.password = b"ann:p@ss/w"
+    assert fetch(server.url.replace("://", "://ann:p%40ss%2Fw@") + SIGNED).data == Path("shard-1.tar").read_bytes()
 
 
-@pytest.mark.parametrize("piece", ["a://", "a://b:", "://b:1"])
-def test_a_long_path_is_redacted_without_a_search_from_each_scheme(piece):
-    """That would take hours here."""
-    assert redact(piece * 300_000 + " s3://key:secret@a?b") == piece * 300_000 + " s3://a"
+def test_a_run_is_repeated_only_with_its_whole_url_and_a_new_signature_keeps_its_progress(server):
+    url = server.url + "/shard-1.tar?versionId={}&X-Amz-Signature={}"
+    write_config(url.format(1, "first"))
+    fit().ok()
+    for command in (("fit", "--config", "out"), ("check", "out")):
+        cli(*command).failed(2, "data.sources.0.path.0", "command line")
+    write("printed.yaml", fit("--print-config").ok().said)
+    cli("fit", "--config", "printed.yaml").failed(2, "data.sources.0.path.0")
+    assert "Reused" in cli("fit", "--config", "out", url.format(1, "second")).ok().said
+    assert "Reused" not in cli("fit", "--config", "out", f"data.sources[0].path={url.format(2, 'x')}").ok().said
+    recorded = stats()
+    recorded["config"]["data"]["sources"][0]["path"] = [server.url + "/shard-1.tar"]
+    del recorded["config"]["left_out"]  # as format version 2 recorded it
+    write("out/stats.json", json.dumps(recorded))
+    cli("fit", "--config", "out").failed(2, "data.sources.0.path.0")

@@ -10,6 +10,8 @@ from typing import Any
 
 from featstats_pl.base.documents import escaped
 from featstats_pl.base.errors import ConfigError, FeatstatsError
+from featstats_pl.base.harmless import MASKED
+from featstats_pl.base.redact import redact_message
 
 HYDRA_KEYS = frozenset({"_args_", "_convert_", "_recursive_"})  # among `init_args`, they have Hydra build the class
 
@@ -56,11 +58,13 @@ def _built_by_hydra(node: Mapping[str, Any], key: str) -> Any:
     try:
         return hydra.utils.instantiate(OmegaConf.create(escaped(dict(node)), flags={"allow_objects": True}))
     except hydra.errors.InstantiationException as error:
-        raise ConfigError(f"{key}: {' '.join(str(error).split())}") from error
+        raise ConfigError(redact_message(f"{key}: {' '.join(str(error).split())}")) from None
 
 
 def built(value: Any, key: str) -> Any:
     """An argument, with each LightningCLI {class_path, init_args} and each Hydra {_target_, ...} in it built."""
+    if isinstance(value, str) and MASKED.search(value):
+        raise ConfigError(f"{key}: {value} stands for an argument that results leave out. Give the argument itself.")
     if isinstance(value, list):
         return [built(element, key) for element in value]
     if type(value) is not dict:

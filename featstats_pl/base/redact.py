@@ -1,48 +1,132 @@
-"""Keeping credentials out of logs and results."""
+"""What may be recorded of a URL, a command or an argument: only what is known to be harmless.
 
+The rest becomes `***` and a digest, so that ids stay distinct. What is known to be a credential stays out of the digest
+too: it may be renewed, and a digest would let a weak password be guessed.
+"""
+
+import logging
+import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
-_USER = re.compile(r"(?<=://)(?:[^/\s:@]+:(?!\d+/)[^\s@]*|[^/\s]*)@")  # a secret key may hold slashes
-# These two keep the time linear: no search runs to the end of a long word, fails, and starts again at the next "://".
-_UP_TO_LAST_AT = re.compile(r"(?<!\S)\S*@")
-_QUERY = re.compile(r"(://[^\s?'\"]*)(?:\?[^\s'\"]*?(?=[:.,)]?(?:[\s'\"]|$)))?")
-_CURL_SECRET = re.compile(
-    r"""( (?:-[Hu]|--(?:header|user|(?:http-)?password|oauth2-bearer))[ =]?)('[^']*'|"[^"]*"|\S+)"""
+from featstats_pl.base.harmless import (
+    CREDENTIAL_FLAG,
+    MASK,
+    is_harmless_argument,
+    is_plain,
+    masked,
+    names_credential,
 )
-_SECRET_NAME = re.compile(r"secret|passw(or)?d|passphrase|credential|authorization")
-_SECRET_IF_TEXT = re.compile(r"(token|(api|access|private|license|account|subscription|app)_?key|(^|_)auth)(_?id)?$")
-_VOCABULARY_NAME = re.compile(r"(^|_)(bos|eos|sos|pad|unk|blank|mask|sep|cls|start|end|sil)_token(_?id)?$")
+from featstats_pl.base.redact_command import ShellText, is_shell_text, shown_command
+from featstats_pl.base.redact_url import shown_urls
+
+USER_SECTIONS = ("init_args", "stats_args")  # the config's keys whose content is not ours to know
+_VALUE = r"""'[^'\n]*'|"[^"\n]*"|[^\s'",)]+"""
+_ASSIGNMENT = re.compile(rf"""(?<![\w-])([\w-]{{1,60}})(=|['"]: )({_VALUE})""")
+_FLAG = re.compile(rf"( (?:{CREDENTIAL_FLAG.pattern}|-H|--header) )(?!\*\*\*)(?:{_VALUE})")
+_HEADER = re.compile(r"""(?i)\b(authorization: |cookie: |bearer )[^'"\n]+""")
+_SHORTEST_SECRET = 4  # shorter texts turn up everywhere
+_secrets: set[str] = set()  # what was left out of the arguments that this process has seen
 
 
 def redact(text: str) -> str:
-    """The text without each URL's user, password and query, or the headers and logins of a command that fetches one."""
-    if "://" not in text:
+    """A place or an id as it may be recorded. It ends in the same suffix, and redacting it again changes nothing."""
+    if is_shell_text(text):
+        return shown_command(text)
+    return shown_urls(text) if "://" in text else text
+
+
+def redact_message(text: str) -> str:
+    """A message or a traceback, which may quote URLs, arguments and commands anywhere."""
+
+    def assignment(found: re.Match[str]) -> str:
+        return f"{found[1]}{found[2]}{MASK}" if names_credential(found[1]) else found[0]
+
+    text = shown_urls(text)
+    for secret in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    text = _HEADER.sub(rf"\1{MASK}", _FLAG.sub(rf"\1{MASK}", text))
+    return _ASSIGNMENT.sub(assignment, text)
+
+
+def redact_stderr(said: str, command: str) -> str:
+    """What a command printed: its plain words, but none that it may have got from its arguments or its environment."""
+    shown = shown_command(ShellText(command))
+    given = " ".join([command, *(value for name, value in os.environ.items() if names_credential(name))])
+    private = set(re.findall(r"\w+", given)) - set(re.findall(r"\w+", shown))
+    words = list[str]()
+    for line in redact_message(said).splitlines():
+        follows_credential = False
+        for word in line.split():
+            bare = word.strip("`'\"():;,.")
+            known = bare in shown or (is_plain(bare) and private.isdisjoint(re.findall(r"\w+", word)))
+            words.append(word if known and not follows_credential else MASK)
+            follows_credential = follows_credential or names_credential(bare)
+    return " ".join(words)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple):
+        for one in value.values() if isinstance(value, dict) else value:
+            yield from _texts(one)
+    elif isinstance(value, str):
+        yield value
+
+
+def _keep_out_of_messages(value: Any) -> None:
+    _secrets.update(text for text in _texts(value) if len(text) >= _SHORTEST_SECRET and MASK not in text)
+
+
+def _is_credential(name: str, value: Any) -> bool:
+    return not isinstance(value, bool | None) and names_credential(name, is_number=isinstance(value, int | float))
+
+
+def without_secrets(arguments: Any, name: str = "") -> Any:
+    """A copy of the arguments of the user's own class, without credentials, and with digests for unknown texts."""
+    if isinstance(arguments, dict):
+        credentials = {key: value for key, value in arguments.items() if _is_credential(str(key), value)}
+        _keep_out_of_messages(credentials)
+        return {key: without_secrets(value, str(key)) for key, value in arguments.items() if key not in credentials}
+    if isinstance(arguments, list | tuple):
+        return [without_secrets(value, name) for value in arguments]
+    if isinstance(arguments, int | float | None):
+        return arguments
+    if hasattr(arguments, "tolist"):
+        return without_secrets(arguments.tolist(), name)
+    text = str(arguments)
+    if is_shell_text(text) or re.fullmatch(r"[\w+.-]+://\S*", text):
+        return redact(text)
+    if is_harmless_argument(name, text):
         return text
-    text = _UP_TO_LAST_AT.sub(lambda word: _USER.sub("", word[0]), text)
-    return _CURL_SECRET.sub(r"\1***", _QUERY.sub(r"\1", text))
+    _keep_out_of_messages(text)
+    return masked(text)
 
 
-def redact_values(value: Any) -> Any:
-    """The same for all text inside lists and mappings."""
-    if isinstance(value, dict):
-        return {key: redact_values(one) for key, one in value.items()}
-    if isinstance(value, list):
-        return [redact_values(one) for one in value]
-    return redact(value) if isinstance(value, str) else value
-
-
-def _is_secret(key: str, value: Any) -> bool:
-    name = re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower()
-    if isinstance(value, bool | None) or _VOCABULARY_NAME.search(name):
-        return False
-    return bool(_SECRET_NAME.search(name) or (not isinstance(value, int | float) and _SECRET_IF_TEXT.search(name)))
-
-
-def without_secrets(document: Any) -> Any:
-    """A copy without URLs' credentials and query strings, and without keys such as `hf_token` or `password`."""
+def redact_values(document: Any) -> Any:
+    """A copy of a config as it may be recorded."""
     if isinstance(document, dict):
-        return {key: without_secrets(value) for key, value in document.items() if not _is_secret(str(key), value)}
-    if isinstance(document, list | tuple):
-        return [without_secrets(value) for value in document]
+        return {
+            key: without_secrets(value) if key in USER_SECTIONS else redact_values(value)
+            for key, value in document.items()
+        }
+    if isinstance(document, list):
+        return [redact_values(value) for value in document]
     return redact(document) if isinstance(document, str) else document
+
+
+def _redact_our_log() -> None:
+    """For whatever handlers the user's script has. A filter on our top logger would not see the loggers below it."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_redacted(*arguments: Any, **options: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **options)
+        if str(record.name).partition(".")[0] == "featstats_pl":
+            record.msg = redact_message(record.getMessage())
+            record.args = ()
+        return record
+
+    logging.setLogRecordFactory(make_redacted)
+
+
+_redact_our_log()

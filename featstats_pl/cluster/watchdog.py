@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from featstats_pl.base.processes import descendants, end_processes
-from featstats_pl.base.redact import redact
+from featstats_pl.base.redact import redact_message
 from featstats_pl.cluster.failure import Failure
 from featstats_pl.io.staging import renaming
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def for_the_terminal(text: str) -> str:
     """Without credentials, and without the control characters that names in the data may hold."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", redact(text))
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", redact_message(text))
 
 
 class Watchdog:

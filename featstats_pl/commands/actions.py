@@ -23,14 +23,17 @@ from featstats_pl.config.load import as_yaml
 from featstats_pl.io.staging import claimed
 from featstats_pl.output.formats.writers import Files
 from featstats_pl.output.merge import merge_results
-from featstats_pl.output.publish import add_files, checked_formats, publish
+from featstats_pl.output.neighbours import ownership_for, refuse_other_front_end
+from featstats_pl.output.ownership import EXPORT, holds_result
+from featstats_pl.output.publish import add_files, checked_formats, export_files, publish, refuse_clashes
 from featstats_pl.output.reference import FOREIGN, load_statistics
 from featstats_pl.output.report.page import REPORT_FILE, report_files
 from featstats_pl.output.report.shift import Shift
+from featstats_pl.output.result import STATS_FILE
 from featstats_pl.output.summary import finding_lines, summary_lines, warning_lines
 from featstats_pl.output.utterance_files import listed_findings
 from featstats_pl.output.verdict import finalise
-from featstats_pl.passes.job import Job
+from featstats_pl.passes.job import Job, Run
 
 log = logging.getLogger("featstats_pl")
 
@@ -51,7 +54,9 @@ def _pass(arguments: Namespace, watchdog: Watchdog) -> None:
     if arguments.print_config:
         print(as_yaml(config), end="")
         return
-    job = Job(config, arguments.command == "dump", arguments.part, arguments.recompute)
+    # A result whose run is repeated is no input: it is there to be replaced.
+    config_file = arguments.config if os.path.basename(arguments.config or "") != STATS_FILE else None
+    job = Job(config, arguments.command == "dump", arguments.part, arguments.recompute, config_file=config_file)
     job.check()
     with _importing_lightning():
         import torch
@@ -60,9 +65,13 @@ def _pass(arguments: Namespace, watchdog: Watchdog) -> None:
         from featstats_pl.passes.fit import layout_of, run_job
         from featstats_pl.passes.progress import Progress
 
+    def dry_run(run: Run) -> DryRun:
+        run.check_folder()
+        return DryRun(run)
+
     watchdog.before_message = Progress.clear_all
     if arguments.dry_run:
-        run_job(replace(job, writes=False, schedule=DryRun), Layout())
+        run_job(replace(job, writes=False, schedule=dry_run), Layout())
         return
     layout = layout_of(job)
     torch.set_num_threads(allowed_cores(layout.local_size))
@@ -77,6 +86,7 @@ def _merge(arguments: Namespace, watchdog: Watchdog) -> None:
     for line in warning_lines(result):
         log.warning("%s", line)
     with claimed(arguments.output):
+        refuse_clashes(result, arguments.output, result.outputs, report_file=REPORT_FILE)
         written = publish(result, arguments.output, report=partial(report_files, if_collected=True))
     log.info("%s", "\n".join(summary_lines(result, arguments.output, written, {})))
 
@@ -91,10 +101,15 @@ def _export(arguments: Namespace, watchdog: Watchdog) -> None:
     result, home = load_statistics(arguments.folder), _folder_of(arguments.folder)
     folder = arguments.output or home
     belongs = folder.resolve() == home.resolve() and (result.command != FOREIGN or arguments.folder.is_dir())
-    if not belongs and (folder / "stats.json").exists():
+    if not belongs and holds_result(folder):
         raise ConfigError(f"{folder} holds another result, which these files would contradict. Use another --output.")
+    files = export_files(result, formats)
     with claimed(folder):
-        log.info("Wrote %s/: %s", folder, ", ".join(add_files(result, folder, formats, {})))
+        owner = ownership_for(result, folder, [str(arguments.folder)])
+        if not belongs:
+            refuse_other_front_end(result, owner)
+        add_files(owner, files, EXPORT)
+    log.info("Wrote %s/: %s", folder, ", ".join(files))
 
 
 def _check(arguments: Namespace, watchdog: Watchdog) -> None:
@@ -110,14 +125,16 @@ def _report(arguments: Namespace, watchdog: Watchdog) -> None:
     whole, against, folder = load_statistics(arguments.folder), arguments.against, _folder_of(arguments.folder)
     other, lines = load_statistics(against) if against else None, list[str]()
     files: Files = {}
-    for prefix, result in whole.by_folder.items():
-        shift = Shift.between(result, other.outputs.get(result.output or "", other), str(against)) if other else None
-        found, lists = listed_findings(result, folder, prefix)
-        files |= {prefix + name: content for name, content in (lists | report_files(result, found, shift)).items()}
-        lines += finding_lines({prefix: found})
-        lines += [*([shift.in_words()] if shift else []), f"Wrote {folder / prefix / REPORT_FILE}"]
     with claimed(folder):
-        add_files(whole, folder, [], files)
+        owner = ownership_for(whole, folder)
+        for prefix, result in whole.by_folder.items():
+            theirs = other and other.outputs.get(result.output or "", other)
+            shift = Shift.between(result, theirs, str(against)) if theirs else None
+            found, lists = listed_findings(result, owner, prefix)
+            files |= {prefix + name: content for name, content in (lists | report_files(result, found, shift)).items()}
+            lines += finding_lines({prefix: found})
+            lines += [*([shift.in_words()] if shift else []), f"Wrote {folder / prefix / REPORT_FILE}"]
+        add_files(owner, files)
     log.info("%s", "\n".join(lines))
 
 

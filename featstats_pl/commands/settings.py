@@ -1,14 +1,16 @@
 """A command's config: from a file, from a stored result, or from paths and flags alone."""
 
+import glob
 import json
 import logging
 import os
 import re
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 from featstats_pl.base.errors import ConfigError
-from featstats_pl.config.load import load_config
+from featstats_pl.config.load import LEFT_OUT, load_config
 from featstats_pl.config.schema import Config
 from featstats_pl.output.result import STATS_FILE, Result
 
@@ -38,17 +40,49 @@ def _as_sources(paths: list[str]) -> list[dict[str, Any]]:
     return [{"path": members} for members in by_kind.values()]
 
 
-def _recorded(result: Result, name: object, *, move: bool) -> dict[str, Any]:
+def _holds_data(root: Path, config: dict[str, Any]) -> bool:
+    """Whether anything that the config names by a relative path is there."""
+    paths = [path for source in config["data"].get("sources", ()) for path in source["path"]]
+    paths = [re.sub(r"\{.*?\}|_OP_.*?_CL_", "*", path) for path in paths if not os.path.isabs(path)]
+    if class_path := config["data"].get("class_path"):
+        paths.append(f"{class_path.partition('.')[0]}*")
+    return any(next(glob.iglob(path, root_dir=root), None) for path in paths)
+
+
+def _project_now(made_in: Path, output: Path, lies_in: Path, config: dict[str, Any]) -> Path:
+    """Where the working directory is today, if it was copied or moved with the result, then at `output`, in it."""
+    above = [lies_in, *lies_in.parents]
+    alike = [root for root in above if lies_in.is_relative_to(root / output)]
+    if made_in in alike:
+        return made_in
+    for root in (*alike, *above):  # the result's folder may have been renamed
+        if _holds_data(root, config):
+            return root
+    # It may also have been copied alone, as into a model's folder, and be checked from its project.
+    return alike[0] if alike and made_in != Path.cwd() else made_in
+
+
+def _recorded(result: Result, name: str | Path, *, move: bool) -> dict[str, Any]:
     """Its paths are relative to where it ran. With `move`, this process goes there."""
     if result.config is None:
         raise ConfigError(f"{name} does not record the config that made it. Give --config, or the data's path.")
-    there = result.working_directory
-    if there and os.path.isdir(there) and not os.path.samefile(there, "."):
+    config = result.config
+    if LEFT_OUT not in config:
+        from featstats_pl.migrations.recorded_config import with_left_out
+
+        config = with_left_out(config)
+    there = Path(result.working_directory or ".").absolute()
+    output = Path(os.path.normpath(there / config.get("output", {}).get("dir", "stats")))
+    if output.is_relative_to(there):
+        output = output.relative_to(there)
+        config = {**config, "output": {**config.get("output", {}), "dir": str(output)}}  # never the original's
+        there = _project_now(there, output, Path(os.path.abspath(name)), config)
+    if there.is_dir() and not there.samefile("."):
         if not move:
             raise ConfigError(f"The paths that {name} records are relative to {there}. Run the command from there.")
-        log.info("Paths are taken from %s, where %s was made.", there, name)
+        log.info("The paths that %s records are taken from %s.", name, there)
         os.chdir(there)
-    return result.config
+    return config
 
 
 def config_of(arguments: Namespace, checked: Result | None = None) -> Config:

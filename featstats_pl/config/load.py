@@ -1,15 +1,16 @@
 """A YAML file and overrides to a checked `Config`."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import yaml
 
-from featstats_pl.base.documents import escaped, omegaconf_errors, plain, without_keys
-from featstats_pl.base.errors import ConfigError, FeatstatsError, suggest
+from featstats_pl.base.documents import as_document, escaped, omegaconf_errors, plain, without_keys
+from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few, suggest
 from featstats_pl.base.imports import HYDRA_KEYS
-from featstats_pl.base.redact import redact_values
+from featstats_pl.base.redact import redact_message, redact_values
 from featstats_pl.config.combinations import check_combinations
 from featstats_pl.config.inherited import INHERITED
 from featstats_pl.config.overrides import apply_override
@@ -31,6 +32,7 @@ TRAINING_ARGUMENTS = frozenset(
     reload_dataloaders_every_n_epochs default_root_dir enable_autolog_hparams model_registry""".split()  # noqa: SIM905
 )
 _NOT_FOR_THE_PASS = TRAINING_ARGUMENTS | {"_target_"}
+LEFT_OUT = "left_out"  # in a recorded or printed config: the keys whose values it does not hold whole
 
 
 def laid_over(defaults: Any, given: Any) -> Any:
@@ -57,11 +59,22 @@ def _interpolated(document: dict[str, Any]) -> dict[str, Any]:
         }
 
 
+def _refuse_unless_supplied(left_out: list[str], overrides: Sequence[str]) -> None:
+    """Without its query, a URL may well name other data."""
+    supplied = tuple(re.sub(r"\[(\d+)\]", r".\1", override.partition("=")[0].strip()) + "." for override in overrides)
+    if missing := [key for key in left_out if not f"{key}.".startswith(supplied)]:
+        raise ConfigError(
+            f"it was recorded without all of {first_few(missing)}, which might hold a secret. "
+            "Give each on the command line, as key=value, or use the original config."
+        )
+
+
 def _own_keys(given: Any, overrides: Sequence[str]) -> dict[str, Any]:
     """Plain data with the overrides applied, and without what belongs to training."""
     if not isinstance(given, Mapping):
         raise ConfigError("the config must be a mapping with a data section.")
     document = without_keys(given, frozenset())
+    _refuse_unless_supplied(as_list(plain(document.pop(LEFT_OUT, []))), overrides)
     if isinstance(document.get("trainer"), Mapping):
         document["trainer"] = without_keys(document["trainer"], _NOT_FOR_THE_PASS)
     document = {key: value if key == "model" else plain(value) for key, value in document.items()}
@@ -105,6 +118,7 @@ def _document(given: Any, overrides: Sequence[str], followed: frozenset[str] = f
 
 def _resolve(given: Any, overrides: Sequence[str]) -> Config:
     document = _document(given, overrides)
+    redact_values(document)  # from here on, messages leave out its secrets
     if isinstance(document.get("data"), dict) and document["data"].get("max_duration") == "MAX_DURATION":
         raise ConfigError("max_duration is still CAIMAN's placeholder MAX_DURATION. Set data.max_duration, in seconds.")
     config = validated(Config, document)
@@ -125,11 +139,36 @@ def load_config(config: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     try:
         return _resolve(config if isinstance(config, Mapping) else load_yaml(name), overrides)
     except FeatstatsError as error:
-        raise ConfigError(str(error) if str(error).startswith(name) else f"{name}: {error}") from None
+        message = str(error) if str(error).startswith(name) else f"{name}: {error}"
+        raise ConfigError(redact_message(message)) from None
+
+
+def _changed_keys(whole: Any, shown: Any, key: str = "") -> Iterator[str]:
+    if isinstance(whole, dict) and isinstance(shown, dict):
+        for name, value in whole.items():
+            below = f"{key}.{name}".removeprefix(".")
+            yield from _changed_keys(value, shown[name], below) if name in shown else [below]
+    elif isinstance(whole, list | tuple):
+        for number, (value, other) in enumerate(zip(whole, shown, strict=True)):
+            yield from _changed_keys(value, other, f"{key}.{number}")
+    elif type(whole) is not type(shown) or whole != shown:
+        yield key
+
+
+def recorded_config(config: Config) -> dict[str, Any]:
+    """As a result holds it. `load_config` refuses it until overrides supply what it leaves out."""
+    document = as_document(config)
+    if config.frontend:  # so that the run can be repeated under another default
+        document["frontend"]["resampler"] = config.frontend.resampler
+    shown = redact_values(document)
+    return {**shown, LEFT_OUT: list(_changed_keys(document, shown))}
 
 
 def as_yaml(config: Config) -> str:
     document = config.model_dump()
     for key in ("sources", "val_sources", "test_sources", "predict_sources"):
         document["data"][key] = [source.model_dump(exclude_defaults=True) for source in getattr(config.data, key)]
-    return yaml.safe_dump(escaped(redact_values(document)), sort_keys=False, allow_unicode=True)
+    shown = redact_values(document)
+    if left_out := list(_changed_keys(document, shown)):
+        shown[LEFT_OUT] = left_out
+    return yaml.safe_dump(escaped(shown), sort_keys=False, allow_unicode=True)

@@ -12,6 +12,8 @@ from typing import IO, TYPE_CHECKING, Any
 
 from featstats_pl.base import limits
 from featstats_pl.base.errors import BadItem, ConfigError, Unreadable
+from featstats_pl.base.redact import redact, redact_stderr
+from featstats_pl.base.redact_command import ShellText
 from featstats_pl.io.blob import READ_WHOLE_BYTES, Blob
 from featstats_pl.io.remote import RemoteFile, is_url
 from featstats_pl.io.spool import Spool, in_temporary_folder
@@ -20,12 +22,13 @@ if TYPE_CHECKING:
     from featstats_pl.config.source import SourceConfig
 
 
-class Command(str):
+class Command(ShellText):
     """A place that is run. Making one is the `allow_pipes` guard; any other text is a name, however it looks."""
 
     def __new__(cls, text: str, source: "SourceConfig", where: str) -> "Command":
         if not source.allow_pipes:
-            raise ConfigError(f"{where} is a shell command. If you trust it, set allow_pipes: true on this source.")
+            shown = where.replace(text, redact(ShellText(text)))
+            raise ConfigError(f"{shown} is a shell command. If you trust it, set allow_pipes: true on this source.")
         return super().__new__(cls, text)
 
     def __reduce__(self) -> Any:
@@ -61,8 +64,9 @@ def _output_of(place: Command) -> Iterator[IO[bytes]]:
         def check_status() -> None:
             if status := process.wait():
                 _check_room()
-                messages.seek(max(0, messages.seek(0, os.SEEK_END) - 300))
-                said = " ".join(messages.read().decode(errors="replace").split())
+                messages.seek(max(0, messages.seek(0, os.SEEK_END) - (1 << 16)))
+                # Shortened only afterwards, since a secret that is cut in two is not recognised.
+                said = redact_stderr(messages.read().decode(errors="replace"), place)[-300:]
                 raise Unreadable(f"its command ended with status {status}{': ' if said else ''}{said}")
 
         try:

@@ -9,13 +9,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import urlsplit
 
 from featstats_pl.base.compat import make_fsspec_survive_forks
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import ConfigError, FeatstatsError, Unreadable
+from featstats_pl.base.harmless import MASKED
 from featstats_pl.base.imports import optional
-from featstats_pl.base.redact import redact
+from featstats_pl.base.redact import redact, redact_message
+from featstats_pl.base.redact_url import parsed
 
 T = TypeVar("T")
 
@@ -24,8 +25,8 @@ MOST_RECONNECTS = 200  # for one file, even if each gets further
 LONGEST_RETRY_AFTER = 300  # seconds
 _CHANGED = "it changed on the server while it was being read"
 _BLOCK_BYTES = 8 << 20
+_HTTP_BLOCK_BYTES = 256 << 10  # small, since the stream runs on between two blocks
 _LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub", "http": "aiohttp", "https": "aiohttp"}
-_SIGNATURE = re.compile(r"x-amz-|x-goog-|signature|sig=|expires|token|s[etpv]=|policy|key-pair|\w*accessk?e?y?id", re.I)
 
 
 def is_url(place: str) -> bool:
@@ -52,6 +53,8 @@ def _file_system(url: str) -> Any:
     scheme = url.partition("://")[0]
     if scheme not in _LIBRARIES:
         raise ConfigError(f"{redact(url)}: only {', '.join(f'{name}://' for name in _LIBRARIES)} can be read.")
+    if MASKED.match(url.partition("://")[2]):
+        raise ConfigError(f"{redact(url)} is a URL as results record it, with a part left out. Give the whole URL.")
     library = optional(_LIBRARIES[scheme], f"Reading {scheme}://")
     if not _is_http(url):
         if re.match(r"\w+://[^/]*[:@]", url):
@@ -62,11 +65,12 @@ def _file_system(url: str) -> Any:
         "timeout": timeout,
         "raise_for_status": _wait_as_asked,
         "trust_env": True,
+        "requote_redirect_url": False,
         "auto_decompress": False,
         "headers": {"Accept-Encoding": "identity"},
     }
-    # A signed URL breaks if it is quoted again.
-    return fsspec.filesystem(scheme, client_kwargs=client, encoded="?" in url and "@" not in url)
+    # A signed URL breaks if it is quoted again, whether it is given or redirected to.
+    return fsspec.filesystem(scheme, client_kwargs=client, encoded="?" in url)
 
 
 def _is_final(error: BaseException) -> bool:
@@ -91,8 +95,8 @@ def _with_retries(action: Callable[[], T], url: str) -> T:
             raise
         except Exception as error:  # each back end has errors of its own
             if _is_final(error) or not waits:
-                cause, query = error.__cause__ or error, urlsplit(url).query
-                said = redact(str(cause)).replace(query, "") if query else redact(str(cause))
+                cause = error.__cause__ or error
+                said = redact_message(str(cause).replace(url, redact(url)))
                 tries = "" if _is_final(error) else f" in {len(RETRY_WAITS) + 1} tries"
                 raise Unreadable(f"cannot be fetched{tries}: {type(cause).__name__} {said}".strip()) from None
             time.sleep(waits.pop(0))
@@ -115,8 +119,9 @@ def info(url: str) -> RemoteInfo:
 
 def identity(url: str) -> str:
     """The same when a signed URL is signed again."""
-    query = [part for part in urlsplit(url).query.split("&") if not _SIGNATURE.match(part)]
-    return digest(redact(url), query)
+    scheme, _, rest = url.partition("://")
+    address, selectors, others = parsed(rest)
+    return digest(f"{scheme}://{address}", selectors, *others)
 
 
 def glob(pattern: str) -> list[str]:
@@ -154,9 +159,13 @@ class RemoteFile(io.RawIOBase):
     """Gives each byte once and in order, or raises `Unreadable`."""
 
     def __init__(self, url: str) -> None:
-        self._url, self._position, self._reconnects = url, 0, 0
-        self._stream: Any = None
-        self._block, self._block_start = b"", 0  # from an object store
+        self._url = url
+        self._position = 0
+        self._block = b""
+        self._block_start = 0
+        self._reconnects = 0
+        self._response: Any = None  # over HTTP, the open stream
+        self._streamed = 0  # the position of its next byte
         self._address, self._headers = _with_retries(lambda: _request_for(url), url)
         options = {"headers": self._headers} if self._headers else {}
         details = _with_retries(lambda: _file_system(self._address).info(self._address, **options), url)
@@ -173,81 +182,87 @@ class RemoteFile(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = max(0, offset + (0, self._position, self._size or 0)[whence])
-        if position != self._position:
-            self._disconnect()
-            self._position = position
-        return position
+        self._position = max(0, offset + (0, self._position, self._size or 0)[whence])
+        return self._position
 
-    def _read_from_store(self, size: int) -> bytes:
-        if not 0 <= self._position - self._block_start < len(self._block):
-            system, stop = _file_system(self._url), min(self._position + _BLOCK_BYTES, self._size or 0)
-            try:
-                block = system.cat_file(self._url, start=self._position, end=stop)
-            finally:  # asked after each block, as not every client can hold a read to one version
-                system.invalidate_cache(self._url)
-                if _version(system.info(self._url)) != self.version:
-                    raise Unreadable(_CHANGED)
-            if len(block) != stop - self._position:
-                raise ConnectionError("the server did not give the bytes asked for")
-            self._block, self._block_start = block, self._position
-        start = self._position - self._block_start
-        return self._block[start : start + size]
+    def _block_from_store(self) -> bytes:
+        system = _file_system(self._url)
+        stop = min(self._position + _BLOCK_BYTES, self._size or 0)
+        try:
+            block: bytes = system.cat_file(self._url, start=self._position, end=stop)
+        finally:  # asked after each block, as not every client can hold a read to one version
+            system.invalidate_cache(self._url)
+            if _version(system.info(self._url)) != self.version:
+                raise Unreadable(_CHANGED)
+        if len(block) != stop - self._position:
+            raise ConnectionError("the server did not give the bytes asked for")
+        return block
 
-    def _connect(self) -> None:
+    async def _connect(self, system: Any) -> None:
         headers = self._headers | ({"Range": f"bytes={self._position}-"} if self._position else {})
-        system = _file_system(self._address)
-        self._stream = system.open(self._address, "rb", block_size=0, size=self._size, headers=headers)
-        response = self._stream.r
+        session = await system.set_session()
+        self._response = response = await session.get(system.encode_url(self._address), headers=headers)
+        response.raise_for_status()
         if self.version and _version(response.headers) not in (None, self.version):
             raise Unreadable(_CHANGED)
         start = re.match(r"bytes (\d+)", response.headers.get("Content-Range", "")) if response.status == 206 else None
-        to_discard = self._position - (int(start[1]) if start else 0)  # some servers ignore the range
-        while to_discard:
-            if to_discard < 0 or not (data := self._stream.read(min(to_discard, _BLOCK_BYTES))):
+        self._streamed = int(start[1]) if start else 0
+        while to_discard := self._position - self._streamed:  # some servers ignore the range
+            data = await response.content.read(min(to_discard, _BLOCK_BYTES)) if to_discard > 0 else b""
+            if not data:
                 raise ConnectionError("the server did not give the bytes asked for")
-            to_discard -= len(data)
+            self._streamed += len(data)
 
-    def _read_once(self, size: int) -> bytes:
-        connected = self._stream is not None
+    async def _receive(self, system: Any, block: bytearray) -> None:
+        """On a break, aiohttp drops what nobody has read yet. Reading as it arrives lets a flaky link get further."""
+        if self._response is None:
+            await self._connect(system)
+        while wanted := min(_HTTP_BLOCK_BYTES, _BLOCK_BYTES) - len(block):
+            data = await self._response.content.read(wanted)
+            if not data:
+                break
+            block += data
+            self._streamed += len(data)
+        if not block and self._size is not None:
+            raise ConnectionError(f"the stream ended after {self._position:,} of {self._size:,} bytes")
+
+    def _block_from_stream(self) -> bytes:
+        from fsspec.asyn import sync
+
+        if self._streamed != self._position:
+            self._disconnect()
+        system = _file_system(self._address)
+        self._loop = system.loop
+        block = bytearray()
         try:
-            if not connected:
-                self._connect()
-                connected = True
-            data: bytes = self._stream.read(size)
-            if not data and self._size is not None:
-                raise ConnectionError(f"the stream ended after {self._position:,} of {self._size:,} bytes")
-            return data
+            sync(self._loop, self._receive, system, block)
         except Exception:
-            if connected and (data := self._arrived_before_the_break(size)):
-                return data
             self._disconnect()
             self._reconnects += 1
             if self._reconnects > MOST_RECONNECTS:
                 raise Unreadable(f"cannot be fetched: the connection broke {MOST_RECONNECTS} times") from None
-            raise
-
-    def _arrived_before_the_break(self, size: int) -> bytes:
-        """aiohttp reports a break before it hands over its buffer, so a flaky link could never get further."""
-        try:
-            return bytes(self._stream.r.content._read_nowait(size))
-        except (AttributeError, RuntimeError):
-            return b""
+            if not block:
+                raise
+        return bytes(block)
 
     def readinto(self, buffer: Any) -> int:
         if self._size is not None and self._position >= self._size:
             return 0
-        read = self._read_once if _is_http(self._address) else self._read_from_store
-        data = _with_retries(lambda: read(len(buffer)), self._url)
+        if not 0 <= self._position - self._block_start < len(self._block):
+            read = self._block_from_stream if _is_http(self._address) else self._block_from_store
+            self._block = _with_retries(read, self._url)
+            self._block_start = self._position
+        start = self._position - self._block_start
+        data = self._block[start : start + len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
 
     def _disconnect(self) -> None:
-        stream, self._stream = self._stream, None
-        if stream is not None:
-            with suppress(Exception):
-                stream.close()
+        if self._response is not None:
+            with suppress(RuntimeError):  # the loop has ended
+                self._loop.call_soon_threadsafe(self._response.close)
+            self._response = None
 
     def close(self) -> None:
         self._disconnect()

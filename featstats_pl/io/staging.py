@@ -1,4 +1,4 @@
-"""Replacing a folder's files all together.
+"""Replacing files atomically: one alone, or those of a folder all together.
 
 Files are written aside first. Then a note of the renames is put in place, and they are carried out. If the process is
 killed between two of them, whoever next opens the folder finishes the rest.
@@ -6,13 +6,16 @@ killed between two of them, whoever next opens the folder finishes the rest.
 
 import errno
 import fcntl
+import hashlib
 import json
 import logging
 import os
 import shutil
 import threading
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from featstats_pl.base.errors import FeatstatsError
@@ -54,8 +57,61 @@ def claimed(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def _write(path: Path, content: bytes | Iterable[bytes]) -> str:
+    """Returns its SHA-256."""
+    hasher = hashlib.sha256()
+    with open(path, "wb") as file:
+        for piece in [content] if isinstance(content, bytes) else content:
+            hasher.update(piece)
+            file.write(piece)
+        file.flush()
+        os.fsync(file.fileno())
+    return hasher.hexdigest()
+
+
+def replace_file(path: Path, content: bytes | Iterable[bytes]) -> None:
+    """Readers see the old file or the new one, whole. For private files: it asks nobody whose the old one is."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    aside = path.with_name(f".{uuid.uuid4().hex}.new")
+    try:
+        _write(aside, content)
+        os.replace(aside, path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def stamp(path: Path) -> str | None:
+    """Changes when the file is written. None where there is none."""
+    try:
+        status = path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return f"{status.st_size} bytes at {status.st_mtime_ns}"
+
+
+def is_private(name: str) -> bool:
+    return PRIVATE in Path(name).parts
+
+
+def _keep(path: Path) -> None:
+    """Under a second name, whose suffix no reader takes."""
+    names = (path.with_name(f"{path.name}.kept-{number}") for number in count(1))
+    kept = next(name for name in names if not os.path.lexists(name))
+    try:
+        os.link(path, kept, follow_symlinks=False)
+    except OSError:  # not every file system has hard links
+        shutil.copy2(path, kept, follow_symlinks=False)
+    log.warning("%s had to make way, and is kept as %s.", path, kept.name)
+
+
 def finish_interrupted(folder: Path) -> None:
     area = folder / PRIVATE / "staging"
+
+    def make_way(name: str) -> None:
+        """The stamp also shows an edit that was made since a killed process left the note."""
+        if not is_private(name) and stamp(folder / name) not in (None, note.get("disposable", {}).get(name)):
+            _keep(folder / name)
+
     with writing_to(folder):
         try:
             note = json.loads((area / "renames.json").read_text())
@@ -63,10 +119,14 @@ def finish_interrupted(folder: Path) -> None:
             return
         for name in note["remove"]:
             if ".." not in Path(name).parts and not os.path.isabs(name):
-                (folder / name).unlink(missing_ok=True)
+                with suppress(FileNotFoundError):
+                    make_way(name)
+                    (folder / name).unlink()
         for number, name in enumerate(note["replace"]):
-            with suppress(FileNotFoundError):
-                os.replace(area / str(number), folder / name)
+            if (area / str(number)).exists():
+                with suppress(FileNotFoundError):
+                    make_way(name)
+                    os.replace(area / str(number), folder / name)
         (area / "renames.json").unlink(missing_ok=True)
 
 
@@ -74,29 +134,21 @@ class Staging:
     """Names are relative to `folder`, which the caller has claimed."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.names = folder, list[str]()
+        self.folder = folder
+        self.digests: dict[str, str] = {}  # of the files so far, by name
         self._area = folder / PRIVATE / "staging"
 
     def write(self, name: str, content: bytes | Iterable[bytes]) -> None:
-        if (self.folder / name).is_dir():
-            raise FeatstatsError(f"Cannot write {self.folder / name}: a folder has that name.")
-        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        self._write(self._area / str(len(self.names)), content)
-        self.names.append(name)
+        number = [*self.digests, name].index(name)
+        self.digests[name] = _write(self._area / str(number), content)
 
-    def _write(self, path: Path, content: bytes | Iterable[bytes]) -> None:
-        with open(path, "wb") as file:
-            file.writelines([content] if isinstance(content, bytes) else content)
-            file.flush()
-            os.fsync(file.fileno())
-
-    def commit(self, remove: Iterable[str] = ()) -> None:
-        self._write(
-            self._area / "note",
-            json.dumps({"format_version": 1, "remove": list(remove), "replace": self.names}).encode(),
-        )
+    def commit(self, remove: list[str], disposable: dict[str, str | None]) -> None:
+        """Each file that is replaced or removed is kept under another name, unless `disposable` holds its `stamp`."""
+        for name in self.digests:
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        note = {"format_version": 3, "remove": remove, "replace": list(self.digests), "disposable": disposable}
         with renaming:
-            os.replace(self._area / "note", self._area / "renames.json")
+            replace_file(self._area / "renames.json", json.dumps(note).encode())
             finish_interrupted(self.folder)
 
 

@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from featstats_pl.output.formats.tokens import token_files, usage
+from featstats_pl.output.formats.tokens import token_file_names, token_files, usage
 from featstats_pl.output.formats.writers import Files, Refused
 from featstats_pl.output.result import Result
-from featstats_pl.output.utterance_files import table_files
+from featstats_pl.output.utterance_files import TABLE_FILE, table_files
 from featstats_pl.stats.covariance import Covariance
 from featstats_pl.stats.moments import Groups
 from featstats_pl.stats.statistic import Statistic
 from featstats_pl.stats.tokens import TokenCounts
 from featstats_pl.stats.utterances import UtteranceRows
+
+COVARIANCE_FILE = "covariance.safetensors"
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Presentation:
     setting: str  # of the result's, which is set if the statistic was asked for
     files: Callable[[Result], Files] = lambda result: {}
     facts: Callable[[Result], dict[str, str]] = lambda result: {}
-    inputs: Callable[[Result], list[str]] = lambda result: []  # the user's files, which must not be overwritten
+    names: Callable[[Result], list[str]] = lambda result: []  # of its files, known before anything is counted
 
 
 def _counts(result: Result) -> TokenCounts:
@@ -36,7 +38,7 @@ def _token_facts(result: Result) -> dict[str, str]:
 def _covariance_files(result: Result) -> Files:
     from safetensors.numpy import save
 
-    return {"covariance.safetensors": save({"covariance": result.covariance})}
+    return {COVARIANCE_FILE: save({"covariance": result.covariance})}
 
 
 def _refuse_without_groups(result: Result) -> Files:
@@ -55,10 +57,10 @@ PRESENTATIONS: dict[type[Statistic], Presentation] = {
         "tokens",
         lambda result: token_files(_counts(result).counts, result.settings["tokens"]),
         _token_facts,
-        lambda result: list(filter(None, [result.settings["tokens"]["vocabulary"]])),
+        lambda result: token_file_names(result.settings["tokens"]),
     ),
-    Covariance: Presentation("covariance", _covariance_files),
-    UtteranceRows: Presentation("table", table_files),
+    Covariance: Presentation("covariance", _covariance_files, names=lambda result: [COVARIANCE_FILE]),
+    UtteranceRows: Presentation("table", table_files, names=lambda result: [TABLE_FILE]),
 }
 
 

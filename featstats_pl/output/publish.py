@@ -1,53 +1,32 @@
-"""Writing a result's files into its folder, and removing those of ours that it outdates."""
+"""Writing a result's files into its folder. `ownership.py` decides what becomes of the files that are there."""
 
-import json
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from featstats_pl.base.errors import ConfigError, FeatstatsError, suggest
-from featstats_pl.io.staging import PRIVATE, Staging, claimed, staged
+from featstats_pl.io.staging import Staging, claimed, staged
 from featstats_pl.output.details import DETAILS_FILE, Details
 from featstats_pl.output.encoding import encode, encode_in_lines
 from featstats_pl.output.findings import Finding
 from featstats_pl.output.formats.table import FORMATS, needs_count
 from featstats_pl.output.formats.writers import Files, Refused
+from featstats_pl.output.neighbours import ownership_for, refuse_other_front_end
+from featstats_pl.output.ownership import DUMP, EXPORT, Ownership
 from featstats_pl.output.presentation import presentations
 from featstats_pl.output.result import STATS_FILE, Result
 from featstats_pl.output.utterance_files import listed_findings
+from featstats_pl.stats.tally import Tally
 
 log = logging.getLogger(__name__)
 
 SKIPPED_FILE = "skipped.jsonl"
 REFUSED = "refused"
 Report = Callable[[Result, list[Finding]], Files]
-_LEDGER = f"{PRIVATE}/files.json"
-
-
-def _ours(folder: Path) -> list[str]:
-    """What earlier runs wrote here."""
-    try:
-        return [str(name) for name in json.loads((folder / _LEDGER).read_text())["files"]]
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
-
-
-def _added_below(folder: Path) -> list[str]:
-    """What `export` or `report` added to a result that we put in a folder inside this one."""
-    inner = [os.path.dirname(name) for name in _ours(folder) if name.endswith(f"/{STATS_FILE}")]
-    return [f"{below}/{name}" for below in inner for name in (*_ours(folder / below), _LEDGER, f"{PRIVATE}/lock")]
-
-
-def _commit(staging: Staging, ours: list[str], remove: list[str]) -> None:
-    staging.write(_LEDGER, encode({"format_version": 1, "files": sorted(set(ours))}))
-    staging.commit(remove)
-    for emptied in sorted({parent for name in remove for parent in list(Path(name).parents)[:-1]}, reverse=True):
-        with suppress(OSError):
-            (staging.folder / emptied).rmdir()
 
 
 def _skipped_lines(result: Result) -> Iterator[bytes]:
@@ -64,18 +43,22 @@ def _stage_result(staging: Staging, result: Result, prefix: str = "") -> None:
     _stage(staging, {SKIPPED_FILE: _skipped_lines(result), STATS_FILE: encode_in_lines(result.record())}, prefix)
 
 
-def _stage_formats(staging: Staging, whole: Result, formats: list[str], *, own_files: bool) -> None:
+def _format_files(result: Result, name: str) -> Files:
+    try:
+        if needs_count(name) and result.settings.get("counted") is False:
+            raise Refused("it stores the number of frames, which these statistics lack")
+        return FORMATS[name](result.moments, result.groups)
+    except Refused as refusal:
+        of_output = f" for {result.output}" if result.output else ""
+        raise Refused(f"The {name} format is refused{of_output}: {refusal}.") from None
+
+
+def _stage_formats(staging: Staging, whole: Result) -> None:
     for prefix, result in whole.by_folder.items():
-        for presentation in presentations(result) if own_files else ():
+        for presentation in presentations(result):
             _stage(staging, presentation.files(result), prefix)
-        for name in dict.fromkeys(formats):
-            try:
-                if needs_count(name) and result.settings.get("counted") is False:
-                    raise Refused("it stores the number of frames, which these statistics lack")
-                _stage(staging, FORMATS[name](result.moments, result.groups), prefix)
-            except Refused as refusal:
-                of_output = f" for {result.output}" if result.output else ""
-                raise Refused(f"The {name} format is refused{of_output}: {refusal}.") from None
+        for name in dict.fromkeys(result.formats):
+            _stage(staging, _format_files(result, name), prefix)
 
 
 @contextmanager
@@ -87,21 +70,43 @@ def sparing_the_statistics() -> Iterator[None]:
         log.warning("The report failed (%s: %s). The statistics are written all the same.", type(error).__name__, error)
 
 
-def _stage_reports(staging: Staging, whole: Result, report: Report | None) -> dict[str, list[Finding]]:
+def _stage_exports(staging: Staging, whole: Result, owner: Ownership) -> list[str]:
+    """The formats that `export` added to the last result, again. Returns their files' names."""
+    names = list[str]()
+    exported = owner.present(EXPORT)
+    for prefix, result in whole.by_folder.items():
+        for name, row in FORMATS.items():
+            if any(prefix + file in exported for file in row.files):
+                try:
+                    files = {file: _whole(content) for file, content in _format_files(result, name).items()}
+                except FeatstatsError as error:
+                    log.warning("%s is not exported again. %s", staging.folder / prefix / row.file, error)
+                    continue
+                _stage(staging, dict(files), prefix)
+                names += [prefix + file for file in files]
+    return names
+
+
+def _whole(content: bytes | Iterable[bytes]) -> bytes:
+    return content if isinstance(content, bytes) else b"".join(content)
+
+
+def _stage_reports(
+    staging: Staging, whole: Result, report: Report | None, owner: Ownership
+) -> dict[str, list[Finding]]:
     found: dict[str, list[Finding]] = {}
     for prefix, result in whole.by_folder.items():
         with sparing_the_statistics():
-            found[prefix], lists = listed_findings(result, staging.folder, prefix)
+            found[prefix], lists = listed_findings(result, owner, prefix)
             _stage(staging, lists, prefix)
             _stage(staging, report(result, found[prefix]) if report else {}, prefix)
     return found
 
 
-def _keep_refused(result: Result, folder: Path) -> None:
-    with staged(folder) as staging:
-        _stage_result(staging, result, f"{REFUSED}/")
-        added = [name for name in _added_below(folder) if name.startswith(f"{REFUSED}/")]
-        _commit(staging, _ours(folder) + staging.names, added)
+def _keep_refused(result: Result, owner: Ownership) -> None:
+    with staged(owner.folder) as staging:
+        _stage_result(staging, replace(result, formats=[]), f"{REFUSED}/")
+        owner.commit(staging, outdates=f"{REFUSED}/")
 
 
 class Published(NamedTuple):
@@ -109,52 +114,93 @@ class Published(NamedTuple):
     findings: dict[str, list[Finding]]  # as `Result.by_folder`
 
 
-def publish(result: Result, folder: Path, *, report: Report | None = None, shards: Files | None = None) -> Published:
-    """Write `result.formats` and the result itself into a claimed folder.
+def _names(planned: Result, outputs: Collection[str], report_file: str | None) -> list[str]:
+    """Of the files that `publish` will write, but for the findings' lists, which take names that are free."""
+    names = [STATS_FILE, SKIPPED_FILE]
+    if planned.part:
+        return names
+    each = [*names, *filter(None, [report_file])]
+    each += [name for one in presentations(replace(planned, tally=Tally())) for name in one.names(planned)]
+    each += [file for name in planned.formats for file in FORMATS[name].files]
+    return names + [os.path.join(output, name) for output in outputs or [""] for name in each]
 
-    `shards` go in with them, but no later run removes those.
+
+def refuse_clashes(
+    planned: Result,
+    folder: Path,
+    outputs: Collection[str],
+    *,
+    report_file: str | None = None,
+    shards: Collection[str] = (),
+    inputs: Iterable[str] = (),
+) -> None:
+    """Raise if publishing would displace an input or another tool's file, or part a dump from its statistics.
+
+    It needs only the result's provenance, so a pass can ask before it reads anything.
     """
+    owner = ownership_for(planned, folder, inputs)
+    names = [*_names(planned, outputs, report_file), *shards]
+    owner.refuse_clashes(names)
+    refuse_other_front_end(planned, owner, shards)
+
+
+def publish(
+    result: Result,
+    folder: Path,
+    *,
+    report: Report | None = None,
+    shards: Files | None = None,
+    inputs: Iterable[str] = (),
+) -> Published:
+    """Write `result.formats`, a dump's `shards` and the result itself into a claimed folder.
+
+    The counting is done by now, so a file that has got in the way since `refuse_clashes` is kept under another name,
+    and a result that cannot go in is kept in `refused/`.
+    """
+    owner = ownership_for(result, folder, inputs)
+    shards = shards or {}
     try:
+        refuse_other_front_end(result, owner, shards)
         with staged(folder) as staging:
+            roles = dict.fromkeys(shards, DUMP)
+            found: dict[str, list[Finding]] = {}
             if result.part is None:
-                _stage_formats(staging, result, result.formats, own_files=True)
+                _stage_formats(staging, result)
+                roles |= dict.fromkeys(_stage_exports(staging, result, owner), EXPORT)
                 for name, output in result.outputs.items():
                     _stage_result(staging, output, f"{name}/")
-            found = {} if result.part else _stage_reports(staging, result, report)
+                found = _stage_reports(staging, result, report, owner)
             if result.details:
                 staging.write(DETAILS_FILE, (block.encoded() for block in result.details.blocks()))
-            _stage(staging, shards or {})
+            _stage(staging, shards)
             _stage_result(staging, result)
-            written, earlier = list(staging.names), {*_ours(folder), *_added_below(folder)}
-            given = [path for one in presentations(result) for path in one.inputs(result)]
-            given += result.settings.get("exclude_files") or []
-            inputs = {name for name in (*written, *earlier) if any(_is_same(folder / name, path) for path in given)}
-            for name in inputs & set(written):
-                raise Refused(f"{folder / name} is an input, and would be overwritten. Use another output.dir.")
-            ours = [name for name in written if name not in (shards or {})]
-            _commit(staging, ours, sorted(earlier - set(written) - inputs))
+            written = [name for name in staging.digests if name != DETAILS_FILE]
+            owner.commit(staging, roles, outdates="")
     except Refused as refusal:
-        _keep_refused(result, folder)
-        kept, exportable = folder / REFUSED, all(one.moments for one in result.tally.by_output.values())
+        _keep_refused(result, owner)
+        kept = folder / REFUSED
+        exportable = all(one.moments for one in result.tally.by_output.values())
         advice = f" For another format: featstats export {kept} --formats NAME" if exportable else ""
         raise FeatstatsError(f"{refusal} The result is kept in {kept}.{advice}") from None
     result.details = result.details and Details(((folder.absolute() / DETAILS_FILE, 0),))
-    return Published([name for name in written if name != DETAILS_FILE], found)
+    return Published(written, found)
 
 
-def _is_same(path: Path, other: str) -> bool:
-    return path.exists() and os.path.exists(other) and path.samefile(other)
+def export_files(whole: Result, formats: list[str]) -> Files:
+    return {
+        prefix + file: content
+        for prefix, result in whole.by_folder.items()
+        for name in formats
+        for file, content in _format_files(result, name).items()
+    }
 
 
-def add_files(result: Result, folder: Path, formats: list[str], extras: Files) -> list[str]:
-    """More files for a result, in a claimed folder. Returns their names."""
-    with staged(folder) as staging:
-        if formats:
-            _stage_formats(staging, result, formats, own_files=False)
-        _stage(staging, extras)
-        written = list(staging.names)
-        _commit(staging, _ours(folder) + written, [])
-    return written
+def add_files(owner: Ownership, files: Files, role: str | None = None) -> None:
+    """More files for a result, in a claimed folder."""
+    owner.refuse_clashes(files)
+    with staged(owner.folder) as staging:
+        _stage(staging, files)
+        owner.commit(staging, dict.fromkeys(files, role) if role else None)
 
 
 def checked_formats(names: list[str], key: str = "formats") -> list[str]:
@@ -167,4 +213,5 @@ def checked_formats(names: list[str], key: str = "formats") -> list[str]:
 def save(result: Result, folder: Path, formats: list[str]) -> None:
     result = replace(result, formats=checked_formats(formats))
     with claimed(folder):
+        refuse_clashes(result, folder, result.outputs)
         publish(result, folder)

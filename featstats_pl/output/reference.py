@@ -12,6 +12,7 @@ from featstats_pl.output.formats.containers import fields_of
 from featstats_pl.output.formats.readers import Fields, Statistics
 from featstats_pl.output.formats.table import FORMATS
 from featstats_pl.output.formats.writers import VARIANCE_FLOOR
+from featstats_pl.output.ownership import holds_result
 from featstats_pl.output.result import STATS_FILE, Result
 from featstats_pl.stats.moments import Moments
 
@@ -22,7 +23,7 @@ FOREIGN = "caiman files"  # as a result's command, for any toolkit's files: noth
 
 def holds_statistics(folder: str | os.PathLike[str]) -> bool:
     """Whether it holds our result or CAIMAN's files."""
-    return any(Path(folder, name).exists() for name in (STATS_FILE, *_CAIMAN_FILES))
+    return holds_result(Path(folder)) or any(Path(folder, name).exists() for name in _CAIMAN_FILES)
 
 
 @contextmanager
@@ -87,9 +88,9 @@ def _foreign(found: Statistics) -> Result:
 
 def _load_folder(folder: Path) -> Result:
     names = [row.file for row in FORMATS.values() if row.per_bin and (folder / row.file).exists()]
-    if not names and holds_statistics(folder):
+    if not names and (folder / _CAIMAN_FILES[1]).exists():
         names = [_CAIMAN_FILES[0]]  # to say that it is missing
-    if not names or (folder / STATS_FILE).exists():
+    if not names or holds_result(folder):
         return Result.load(folder)
     found = {name: _read(folder / name, _fields_of_file_and_companions(folder / name)) for name in names}
     # CAIMAN's count is a float32, so any other is better.
@@ -114,7 +115,7 @@ def load_statistics(folder: str | os.PathLike[str]) -> Result:
     """
     path = Path(folder)
     if path.is_file():
-        result = Result.load(path) if path.name == STATS_FILE else _load_file(path)
+        result = Result.load(path) if path.name == STATS_FILE and holds_result(path.parent) else _load_file(path)
     elif not path.exists() and (path.suffix or path.name in (row.file for row in FORMATS.values())):
         raise FeatstatsError(f"{path} does not exist, so it holds no {STATS_FILE} or other statistics.")
     else:

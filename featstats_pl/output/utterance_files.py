@@ -15,6 +15,7 @@ from featstats_pl.output.details import Block, Details
 from featstats_pl.output.encoding import encode
 from featstats_pl.output.findings import Finding, findings, unusualness
 from featstats_pl.output.formats.writers import Files, Refused
+from featstats_pl.output.ownership import Ownership
 from featstats_pl.output.result import Result
 from featstats_pl.stats.profile import Profile
 from featstats_pl.stats.utterances import TRAITS
@@ -68,15 +69,27 @@ def _command(result: Result, folder: Path, path: Path) -> str:
     return shlex.join([*words, f"data.exclude={lists}"])
 
 
-def listed_findings(result: Result, folder: Path, prefix: str) -> tuple[list[Finding], Files]:
+def _name_for_list(kind: str, ids: bytes, owner: Ownership, prefix: str) -> tuple[str, bool]:
+    """(the name, whether to write it). A list that has become the user's stays where their configs expect it."""
+    for number in count(1):
+        name = f"findings/{kind}{f'-{number}' * (number > 1)}.txt"
+        path = owner.folder / prefix / name
+        if not os.path.lexists(path) or (owner.is_unchanged(prefix + name) and not owner.is_input(prefix + name)):
+            return name, True
+        if path.is_file() and path.read_bytes() == ids:
+            return name, False
+    raise AssertionError("count has no end")
+
+
+def listed_findings(result: Result, owner: Ownership, prefix: str) -> tuple[list[Finding], Files]:
     """The findings, each with the name of its list and the command that uses it, and those lists."""
     found, files, details = list[Finding](), Files(), _complete_details(result)
-    in_use = {os.path.realpath(path) for path in result.settings.get("exclude_files") or ()}
+    folder = owner.folder
     for finding in findings(result):
         if finding.selects and finding.examples and details:
-            names = (f"findings/{finding.kind}{f'-{number}' * (number > 1)}.txt" for number in count(1))
-            name = next(name for name in names if os.path.realpath(folder / prefix / name) not in in_use)
-            files[name] = _ids_where(details, result.output, finding.selects)
+            ids = b"".join(_ids_where(details, result.output, finding.selects))
+            name, is_ours = _name_for_list(finding.kind, ids, owner, prefix)
+            files |= {name: ids} if is_ours else {}
             command = "" if "data_module" in result.inputs else _command(result, folder, folder / prefix / name)
             finding = replace(finding, list_file=str(folder / prefix / name), command=command)
         elif finding.selects and finding.examples and result.tally.get(Profile):

@@ -1,5 +1,6 @@
 """What a pass is asked to do, and where it runs."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from featstats_pl.config.combinations import check_splitting
 from featstats_pl.config.schema import Config
 from featstats_pl.output.formats.writers import Files
 from featstats_pl.output.merge import PARTS
-from featstats_pl.output.publish import checked_formats
+from featstats_pl.output.publish import checked_formats, refuse_clashes
+from featstats_pl.output.report.page import REPORT_FILE
 from featstats_pl.output.result import Result
 from featstats_pl.stats.tally import Tally
 
@@ -41,6 +43,7 @@ class Job:
     writes: bool = True
     loader: GivenLoader | None = None
     schedule: Callable[["Run"], "Schedule"] | None = None  # in place of the one that the config calls for
+    config_file: str | None = None
 
     @property
     def folder(self) -> Path:
@@ -76,6 +79,29 @@ class Run:
     result: Result  # its provenance from the start, and its tally at the end
     started: float  # by time.perf_counter
 
+    @property
+    def input_files(self) -> list[str]:
+        """Those that the result's provenance does not name."""
+        places = [place for source in self.pipeline.sources for place in source.places]
+        return [*places, self.job.config_file] if self.job.config_file else places
+
+    def check_folder(self) -> None:
+        """Only with the front end built are the files' names known, and whether a dump there is of the same one."""
+        job = self.job
+        outputs = self.pipeline.reader.outputs
+        numbers = [job.part[0]] if job.part else range(job.dump_shards)
+        stems = [f"{job.config.dump.prefix}{number}_{job.dump_shards}" for number in numbers if job.dumping]
+        shards = [
+            os.path.relpath(Path(job.config.output.dir, output, stem + suffix), job.folder)
+            for output in outputs
+            for stem in stems
+            for suffix in (".npy", ".len")
+        ]
+        report_file = REPORT_FILE if job.config.output.report else None
+        refuse_clashes(
+            self.result, job.folder, outputs, report_file=report_file, shards=shards, inputs=self.input_files
+        )
+
 
 class Round(NamedTuple):
     label: str
@@ -94,6 +120,8 @@ class Schedule(ABC):
     def __init__(self, run: Run) -> None:
         self.run = run
         self.rows: RowStore | None = None  # for a schedule whose result is written
+        if run.job.writes and run.ranks.is_first:  # before anything is read
+            run.check_folder()
 
     @abstractmethod
     def rounds(self) -> Iterator[Round]:

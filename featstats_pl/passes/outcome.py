@@ -3,6 +3,7 @@
 import logging
 
 from featstats_pl.base.errors import first_few
+from featstats_pl.config.load import recorded_config
 from featstats_pl.output.publish import publish, sparing_the_statistics
 from featstats_pl.output.report.page import report_files
 from featstats_pl.output.result import Result
@@ -20,6 +21,7 @@ def judged_result(run: Run, schedule: Schedule) -> Result | None:
         return None
     result = run.result
     result.tally, result.command = run.totals, "dump" if run.job.dumping else "fit"
+    result.config = result.config and recorded_config(run.job.config)
     if run.job.config.stats.group_by == "source":
         for tally in run.totals.by_output.values():
             tally.statistics[Groups] = Groups({name: one.moments for name, one in tally.sources.items() if one.moments})
@@ -54,6 +56,6 @@ def write_result(result: Result, run: Run, schedule: Schedule, speed: str) -> No
         with sparing_the_statistics():
             add_pictures(result, run.pipeline)
     report = report_files if job.config.output.report and not job.part else None
-    written = publish(result, job.folder, report=report, shards=schedule.more_files(result))
+    written = publish(result, job.folder, report=report, shards=schedule.more_files(result), inputs=run.input_files)
     schedule.published()
     log.info("%s", "\n".join(summary_lines(result, job.folder, written, {**_about_the_run(run), "Time": speed})))

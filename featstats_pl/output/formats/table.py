@@ -17,16 +17,30 @@ class Format:
     fields: tuple[str, ...]  # by which it is known under any name
     needs_count: bool = False  # it stores the number of frames
     per_bin: bool = True
+    companions: tuple[str, ...] = ()  # the files that it may write beside `file`
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (self.file, *self.companions)
 
     def __call__(self, moments: Moments, groups: writers.Groups) -> writers.Files:
         return self.write(moments, groups)
 
 
 FORMATS = {
-    "caiman": Format(writers.caiman, readers.caiman, "melmeans.pt", ("melmeans", "melvars"), needs_count=True),
+    "caiman": Format(
+        writers.caiman,
+        readers.caiman,
+        "melmeans.pt",
+        ("melmeans", "melvars"),
+        needs_count=True,
+        companions=("melvars.pt", "meln.pt"),
+    ),
     "torchaudio": Format(writers.torchaudio, readers.torchaudio, "global_stats.json", ("mean", "invstddev")),
     "safetensors": Format(writers.safetensors, readers.mean_and_std, "stats.safetensors", ("mean", "std")),
-    "kaldi": Format(writers.kaldi, readers.kaldi, "cmvn.mat", ("kaldi matrix",), needs_count=True),
+    "kaldi": Format(
+        writers.kaldi, readers.kaldi, "cmvn.mat", ("kaldi matrix",), needs_count=True, companions=("cmvn.ark",)
+    ),
     "wenet": Format(
         writers.wenet, readers.wenet, "global_cmvn", ("mean_stat", "var_stat", "frame_num"), needs_count=True
     ),

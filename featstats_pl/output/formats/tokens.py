@@ -39,6 +39,11 @@ def recorded_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {**settings, "vocabulary": path, "vocabulary_size": len(read_vocabulary(settings["vocabulary"]))}
 
 
+def token_file_names(settings: dict[str, Any]) -> list[str]:
+    """The table's, and the pruned vocabulary's if there is one."""
+    return [TABLE, f"{os.path.basename(settings['vocabulary'])}.new"] if settings["vocabulary"] else [TABLE]
+
+
 def token_files(counts: Counter[int], settings: dict[str, Any]) -> Files:
     ranked = sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))
     files: Files = {TABLE: "".join(f"{token}\t{count}\n" for token, count in [("token", "count"), *ranked]).encode()}
@@ -50,7 +55,7 @@ def token_files(counts: Counter[int], settings: dict[str, Any]) -> Files:
         if unknown := sorted(counts.keys() - vocabulary.keys()):
             raise Refused(f"The vocabulary {path} lacks the counted tokens {first_few(unknown, 10)}.")
         kept = (line for token, line in sorted(vocabulary.items()) if counts[token] >= settings["min_count"])
-        files[f"{os.path.basename(path)}.new"] = "".join(f"{line}\n" for line in kept).encode()
+        files[token_file_names(settings)[-1]] = "".join(f"{line}\n" for line in kept).encode()
     return files
 
 
