@@ -102,7 +102,7 @@ def test_a_failing_command_tells_why_but_not_its_secrets(clips):
     write_config({"path": "wav.scp", "allow_pipes": True}, data={"on_error": "skip", "max_bad_share": 0.5})
     runs = [cli("fit", "--config", "stats.yaml", env={"MY_TOKEN": "marlin"}).ok()]
     assert "status 3: no such user *** *** ***" in skipped()[0]["reason"]
-    runs += [fit("data.on_error=fail").failed(1, "fetch.sh", "set data.on_error: skip")]
+    runs += [fit("data.on_error=fail", "data.max_bad_share=null").failed(1, "fetch.sh", "set data.on_error: skip")]
     runs += [cli("fit", "pipe:curl -b HUNTER2 a.tar", "--preset", "kaldi").failed(2, "allow_pipes")]
     assert_no_secret(*runs)
 

@@ -27,7 +27,8 @@ _ASSIGNMENT = re.compile(rf"""(?<![\w-])([\w-]{{1,60}})(=|['"]: )({_VALUE})""")
 _FLAG = re.compile(rf"( (?:{CREDENTIAL_FLAG.pattern}|-H|--header) )(?!\*\*\*)(?:{_VALUE})")
 _HEADER = re.compile(r"""(?i)\b(authorization: |cookie: |bearer )[^'"\n]+""")
 _SHORTEST_SECRET = 4  # shorter texts turn up everywhere
-_secrets: set[str] = set()  # what was left out of the arguments that this process has seen
+# For messages to leave out: the environment's credentials, and what was left out of any arguments so far.
+_secrets = {value for name, value in os.environ.items() if names_credential(name) and name != "PWD" and len(value) > 5}
 
 
 def redact(text: str) -> str:
@@ -45,7 +46,7 @@ def redact_message(text: str) -> str:
 
     text = shown_urls(text)
     for secret in sorted(_secrets, key=len, reverse=True):
-        text = text.replace(secret, MASK)
+        text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", MASK, text) if secret in text else text
     text = _HEADER.sub(rf"\1{MASK}", _FLAG.sub(rf"\1{MASK}", text))
     return _ASSIGNMENT.sub(assignment, text)
 
@@ -53,7 +54,8 @@ def redact_message(text: str) -> str:
 def redact_stderr(said: str, command: str) -> str:
     """What a command printed: its plain words, but none that it may have got from its arguments or its environment."""
     shown = shown_command(ShellText(command))
-    given = " ".join([command, *(value for name, value in os.environ.items() if names_credential(name))])
+    inherited = (value for name, value in os.environ.items() if names_credential(name) and name != "PWD")
+    given = " ".join([command, *inherited])
     private = set(re.findall(r"\w+", given)) - set(re.findall(r"\w+", shown))
     words = list[str]()
     for line in redact_message(said).splitlines():

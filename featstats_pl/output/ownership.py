@@ -162,10 +162,12 @@ class Ownership:
         disposable = [name for name in written if not is_private(name) and self.is_unchanged(name, written[name])]
         remove = list(self._absorbed)
         for name, entry in self.entries.items():
-            if name in written or stamps[name] is None or (entry.role != DUMP and self.is_input(name)):
-                continue  # an input has become the user's
+            if name in written or stamps[name] is None:
+                continue
             if outdates is None or not name.startswith(outdates) or entry.role == DUMP:
                 entries[name] = entry
+            elif self.is_input(name):
+                continue  # it leaves the record, and is the user's from now on
             elif entry.role == EXPORT:
                 if os.path.join(os.path.dirname(name), STATS_FILE) in written:
                     remove.append(name)  # it would contradict the new result. Not being disposable, it is kept
