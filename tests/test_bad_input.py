@@ -97,7 +97,7 @@ def test_zero_variance_refuses_caiman_but_keeps_the_result(clips):
     cli("export", "out/refused", "--formats", "safetensors").ok()
     assert stats("out/refused")["utterances"] == 11
     fit().ok()
-    assert visible_files().keys() == before.keys() and not Path("out/refused").exists()
+    assert visible_files().keys() == {*before, "refused/stats.safetensors"}
 
 
 def test_a_file_that_cannot_be_written_changes_none_of_the_others(clips):

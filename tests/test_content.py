@@ -10,7 +10,7 @@ import pytest
 import test_sources
 from reading import plan_of
 from running import Running, cli, fit, stats, write_config
-from samples import assert_caiman, caiman_features, encoded, speech, write, write_clips, write_tar
+from samples import assert_caiman, caiman_features, encoded, on_grid, speech, write, write_clips, write_tar
 from test_resume import reads, reused, slow  # noqa: F401
 from test_sources import json_lines
 from test_train_hooks import train
@@ -21,7 +21,7 @@ from featstats_pl.sources.table import SOURCES
 from train_hooks import StatsCallback
 
 CLIPS = [speech(number)[:16000] for number in range(24)]
-QUIETER = [CLIPS[0] / 8, *CLIPS[1:]]
+QUIETER = [on_grid(CLIPS[0] / 8), *CLIPS[1:]]
 
 
 def write_wavs(clips):
@@ -74,7 +74,7 @@ def digests(path, stored):
 @pytest.mark.parametrize("name", SOURCES)
 def test_every_source_has_the_same_digests_elsewhere_and_others_for_other_data(name, monkeypatch):
     def made_in(folder):
-        os.makedirs(folder, exist_ok=True)
+        shutil.rmtree(folder, ignore_errors=True), os.mkdir(folder)
         with monkeypatch.context() as inside:
             inside.chdir(folder)
             path = getattr(test_sources, name)()

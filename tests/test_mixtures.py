@@ -1,7 +1,6 @@
 """Weights, covariance and named outputs, through ranks, saved progress, parts and the commands."""
 
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,9 +119,9 @@ def test_named_outputs_are_each_a_whole_result(clips, arrangement):
     assert {"peak/cmvn.mat", "peak/feats_stats.npz", "energy/report.html", "energy/global_cmvn"} <= set(visible_files())
     assert "sample of peak" in cli("check", "out").ok().said
     done, total = reused(fit())
-    assert done == total and "peak/feats_stats.npz" not in visible_files()
+    assert done == total and "peak/feats_stats.npz" in visible_files()
     fit("frontend=caiman").ok()
-    assert not Path("out/peak").exists()
+    assert sorted(os.listdir("out/peak")) == ["cmvn.mat", "feats_stats.npz"]  # what was exported
 
 
 def test_resampled_shards_get_a_word_on_caimans_other_resampler():

@@ -175,7 +175,7 @@ def test_a_success_removes_our_outdated_files_and_nothing_else(clips):
     fit("output.formats=caiman,wenet").ok()
     cli("export", "out", "--formats", "espnet").ok()
     fit("output.formats=[fairseq]").ok()
-    assert sorted(visible_files()) == ["cmvn.mat", "gcmvn.npz", "skipped.jsonl", "stats.json"]
+    assert sorted(visible_files()) == ["cmvn.mat", "feats_stats.npz", "gcmvn.npz", "skipped.jsonl", "stats.json"]
 
 
 def test_a_dry_run_reads_a_few_items_and_writes_nothing(clips, shards):

@@ -145,13 +145,13 @@ def kaldi_features(**options):
     return "feats.scp"
 
 
-def lhotse_features(writer="numpy_files", matrices=FEATURES, spans=None, store="store"):
+def lhotse_features(writer="numpy_files", matrices=None, spans=None, store="store"):
     from lhotse import CutSet, Features, MonoCut
     from lhotse.features.io import get_writer
 
     cuts = []
     with get_writer(writer)(store) as storage:
-        for number, values in enumerate(matrices):
+        for number, values in enumerate(FEATURES if matrices is None else matrices):
             key, seconds = storage.write(f"cut-{number}", values), len(values) / 100
             features = Features(
                 "fbank", *values.shape, 0.01, 16000, 1.0, seconds, writer, str(storage.storage_path), key

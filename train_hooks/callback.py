@@ -71,9 +71,7 @@ class StatsCallback(Callback):
         normalizers = normalizers_in(pl_module, "StatsCallback")
 
         def run_pass(job: Job, pipeline: Pipeline | None = None) -> StatsModule:
-            module = StatsModule._for(job, pipeline)
-            module._run_in_place(trainer.strategy.root_device, trainer)
-            return module
+            return StatsModule._for(job, pipeline)._run_in_place(trainer.strategy.root_device, trainer)
 
         with isolate_rng(), joined_ranks() as ranks:
             job, trained_on = self._job(trainer)

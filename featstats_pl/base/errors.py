@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from featstats_pl.base.redact import redact_message
+
 
 class FeatstatsError(Exception):
     """Bad data, a failed check, or another failure that a message explains. Example::
@@ -14,6 +16,9 @@ class FeatstatsError(Exception):
     """
 
     exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact_message(message))
 
 
 class ConfigError(FeatstatsError):

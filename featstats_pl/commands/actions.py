@@ -82,6 +82,10 @@ def _merge(arguments: Namespace, watchdog: Watchdog) -> None:
     formats = arguments.formats and checked_formats(arguments.formats)
     result = merge_results(arguments.folders)
     result = replace(result, formats=result.formats if formats is None else formats)
+    if result.config:  # as for the parts of one job
+        from featstats_pl.passes.inputs import refuse_changed_content
+
+        refuse_changed_content(result)
     finalise(result)
     for line in warning_lines(result):
         log.warning("%s", line)

@@ -1,17 +1,16 @@
 """The survey's findings on disk, so that a second start reads no shard. Without the file, a start is only slower."""
 
+import io
 import json
 import logging
-import os
-import uuid
 import zipfile
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from featstats_pl.data.survey import ShardIndex
+from featstats_pl.io.staging import replace_file
 from featstats_pl.sources.shard import Shard
 
 log = logging.getLogger(__name__)
@@ -56,17 +55,13 @@ def save_index(path: Path, indexes: Mapping[Shard, ShardIndex], known: Mapping[s
         {"key": key, "items": len(index.states), **{name: getattr(index, name) for name in ShardIndex._fields[2:]}}
         for key, index in lasting.items()
     ]
-    unfinished = path.with_name(f"{uuid.uuid4().hex}.unfinished.npz")
+    np.savez(
+        file := io.BytesIO(),
+        header=np.frombuffer(json.dumps({"format": FORMAT, "shards": shards}).encode(), np.uint8),
+        states=np.concatenate([index.states for index in lasting.values()]),
+        lengths=np.concatenate([index.lengths for index in lasting.values()]),
+    )
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(
-            unfinished,
-            header=np.frombuffer(json.dumps({"format": FORMAT, "shards": shards}).encode(), np.uint8),
-            states=np.concatenate([index.states for index in lasting.values()]),
-            lengths=np.concatenate([index.lengths for index in lasting.values()]),
-        )
-        os.replace(unfinished, path)
+        replace_file(path, file.getvalue())
     except OSError as error:
         log.warning("Cannot keep the index in %s (%s), so each start will make it again.", path.parent, error.strerror)
-        with suppress(OSError):
-            unfinished.unlink()

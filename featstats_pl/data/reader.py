@@ -16,7 +16,6 @@ from featstats_pl.audio.waveform import AudioFacts, waveform_blocks
 from featstats_pl.base.arrays import Array, Float32, Int64
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError, NothingToCount, Unreadable
-from featstats_pl.base.redact import redact
 from featstats_pl.base.streams import joined
 from featstats_pl.config.frontend import resampler_for
 from featstats_pl.data.content import Content, DigestCache
@@ -319,7 +318,7 @@ class Reader:
         return self.skip_or_raise(error, shard.name, shard.name)._replace(whole_shard=True, source=shard.source)
 
     def skip_or_raise(self, error: BadItem, name: str, place: str) -> Skip:
-        reason = printable(redact(str(error)))
+        reason = printable(str(error))
         if isinstance(error, NothingToCount):
             return Skip(name, place, reason, "empty")
         if isinstance(error, Unreadable) and error.missing_path and name != place and not os.path.isabs(name):

@@ -10,7 +10,6 @@ import numpy as np
 from featstats_pl.audio.stream import Audio
 from featstats_pl.base.arrays import Array, Float32
 from featstats_pl.base.errors import BadItem, NothingToCount, Unreadable
-from featstats_pl.base.redact import redact
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.data.dataset import NumberedTasks, SharedTasks, SpeechDataset, run_in_workers
 from featstats_pl.data.reader import Reader, Task, known_length
@@ -96,7 +95,7 @@ class Questions:
                     state = UNREADABLE if isinstance(error, Unreadable) else DAMAGED
                     if isinstance(error, Unreadable) and not error.missing_path:  # it may work next time
                         stamp = None
-                    problem = problem or f"{printable(item.place)}: {printable(redact(str(error)))}"
+                    problem = problem or f"{printable(item.place)}: {printable(str(error))}"
             if exclusion:
                 excluded.append(exclusion)
             if item.fields:

@@ -132,12 +132,18 @@ def glob(pattern: str) -> list[str]:
         system = _file_system(pattern)
         if _is_http(pattern):
             return set(system.glob(pattern))
+        system.invalidate_cache()
         found = system.glob(pattern, detail=True)
         folders = {path for path, details in found.items() if details["type"] == "directory"}
         inside = [] if pattern.endswith("/**") else [path for folder in folders for path in system.find(folder)]
         return {path for path in (*found, *inside) if path not in folders and not path.endswith("/")}
 
     return sorted(path if is_url(path) else f"{scheme}://{path}" for path in _with_retries(files, pattern))
+
+
+def forget_listings(url: str) -> None:
+    """fsspec keeps them, with their ETags, for as long as the process lives."""
+    _file_system(url).invalidate_cache()
 
 
 def list_folder(url: str) -> None:

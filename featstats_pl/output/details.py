@@ -24,7 +24,7 @@ _SIZES = struct.Struct("<II")
 class Block(NamedTuple):
     """On disk: the sizes of both parts, the head as JSON, and the body."""
 
-    head: dict[str, Any]  # `kind`, `output`, and for rows `count`, `container`, `source` and `shard`
+    head: dict[str, Any]  # `kind`, `output`, and for rows `count`, `container`, its `name`, `source` and `shard`
     body: bytes = b""
 
     @classmethod
@@ -55,6 +55,11 @@ def read_block(file: IO[bytes]) -> Block | None:
         return None
 
 
+def _repeated(hashes: list[Array]) -> set[int]:
+    ordered = np.sort(np.concatenate(hashes))
+    return set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
+
+
 @dataclass(frozen=True)
 class Details:
     files: tuple[tuple[Path, int], ...]  # each with the number of the corpus that it belongs to, in a merge
@@ -72,6 +77,26 @@ class Details:
 
     def count(self, output: str | None) -> int:
         return sum(block.head["count"] for block in self.blocks("rows", output))
+
+    def naming(self, output: str | None) -> Callable[[Block], list[str]]:
+        """What gives a block's ids as `data.exclude` takes them: with their container, or number too, if they repeat."""
+        ids, qualified = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        for block in self.blocks("rows", output):
+            ids.append(np.fromiter(map(hash, block.rows().ids), np.int64))
+            qualified.append(ids[-1] ^ hash(block.head.get("name")))
+        anywhere, in_container = _repeated(ids), _repeated(qualified)
+
+        def names(block: Block) -> list[str]:
+            found, _, rows = block.rows()
+            container = block.head.get("name")
+            for row, name in enumerate(found if anywhere and container else ()):
+                if hash(name) ^ hash(container) in in_container:
+                    found[row] = f"{container}:{name}#{rows['order'][row]}"
+                elif hash(name) in anywhere:
+                    found[row] = f"{container}:{name}"
+            return found
+
+        return names
 
     def lines_in_order(
         self, output: str | None, lines_of: Callable[[Block], Iterable[tuple[int, bytes]]]

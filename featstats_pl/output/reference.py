@@ -67,11 +67,6 @@ def _read(path: Path, fields: Fields) -> Statistics:
         )
 
 
-def load_caiman_files(folder: Path) -> Moments:
-    path = folder / _CAIMAN_FILES[0]
-    return _moments(_read(path, _fields_of_file_and_companions(path)))
-
-
 def _agree(first: Statistics, second: Statistics) -> bool:
     """As far as float32, sums of squares and the floor on the variance allow."""
     if first.mean.shape != second.mean.shape:

@@ -82,7 +82,7 @@ def facts(result: Result) -> dict[str, str]:
     return rows
 
 
-def warning_lines(result: Result, *_: object) -> Iterator[str]:
+def warning_lines(result: Result) -> Iterator[str]:
     found = result.tally.marks
     for label, words in _WARNINGS.items():
         if count := found.count(label):

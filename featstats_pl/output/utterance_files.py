@@ -24,7 +24,7 @@ TABLE_FILE = "utterances.jsonl"
 
 
 def _complete_details(result: Result) -> Details | None:
-    """Progress that format version 1 saved has no rows, and some of them would mislead."""
+    """Saved progress may lack its rows, and some of them would mislead."""
     details = result.details
     return details if details and details.count(result.output) == result.utterances else None
 
@@ -33,9 +33,10 @@ def table_files(result: Result) -> Files:
     if not (details := _complete_details(result)):
         raise Refused("output.table: some utterances' rows are missing. Run fit again with --recompute.")
     how_unusual = unusualness(result)
+    names_in = details.naming(result.output)
 
     def lines_of(block: Block) -> Iterator[tuple[int, bytes]]:
-        ids, groups, rows = block.rows()
+        ids, (_, groups, rows) = names_in(block), block.rows()
         columns = {"id": ids, "frames": rows["frames"].tolist(), "seconds": rows["seconds"].tolist()}
         columns |= {"source": [block.head["source"] or None] * len(ids), "group": groups}
         if result.tally.moments:
@@ -50,9 +51,11 @@ def table_files(result: Result) -> Files:
 
 
 def _ids_where(details: Details, output: str | None, selects: Callable[[Array], Array]) -> Iterator[bytes]:
+    names_in = details.naming(output)
+
     def lines_of(block: Block) -> Iterator[tuple[int, bytes]]:
         if len(chosen := np.flatnonzero(selects(block.values))):
-            ids, _, rows = block.rows()
+            ids, rows = names_in(block), block.values
             yield from ((int(rows["order"][row]), f"{ids[row]}\n".encode()) for row in chosen)
 
     return details.lines_in_order(output, lines_of)

@@ -16,8 +16,9 @@ from featstats_pl.config.schema import Config
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.data.reader import Task
 from featstats_pl.output.identity import frontend_differences, setting_differences
-from featstats_pl.output.reference import FOREIGN, load_caiman_files
+from featstats_pl.output.reference import FOREIGN
 from featstats_pl.output.result import Result
+from featstats_pl.output.verify import file_problems
 from featstats_pl.passes.fit import run_job
 from featstats_pl.passes.inputs import InputChanges, input_changes
 from featstats_pl.passes.job import Job, Round, Run, Schedule
@@ -115,17 +116,6 @@ def _scale_hint(estimate: Estimate, result: Result, pipeline: Pipeline) -> str:
     return ". The shift is that of audio scaled by 32768 on one side only" if abs(decibels - 90.3) < 9 else ""
 
 
-def _file_problems(result: Result, folder: Path) -> Iterator[str]:
-    """CAIMAN reads its own files, not stats.json."""
-    if result.command != FOREIGN and (folder / "melmeans.pt").exists():
-        files = load_caiman_files(folder)
-        pairs = ((files.mean, result.mean), (files.var, result.var))
-        if not all(
-            ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-6, atol=1e-12) for ours, theirs in pairs
-        ):
-            yield "melmeans.pt and melvars.pt do not hold the statistics of stats.json"
-
-
 def sample_problems(stored: Result, job: Job, pipeline: Pipeline, run_pass: RunPass) -> Iterator[str]:
     """Reads a fresh sample, and holds the statistics against it."""
     with_moments = [one for one in stored.by_folder.values() if one.tally.moments]
@@ -172,10 +162,11 @@ def check(stored: Result, folder: Path, config: Config, name: str) -> None:
         )
         problems += frontend_differences(stored, provenance(job, pipeline), names)
         problems += data_changes(stored, job, pipeline, Ranks(), names).found
-        for prefix, result in stored.by_folder.items():
-            problems += _file_problems(result, folder / prefix) if result.tally.moments else ()
+        problems += file_problems(stored, folder)
     problems += sample_problems(stored, job, pipeline, lambda job, pipeline: run_job(job, Layout(), pipeline))
     if problems:
         listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(problems))
-        raise FeatstatsError(f"The statistics in {name} do not fit:{listed}\nRun `featstats fit` again.")
+        raise FeatstatsError(
+            f"The statistics in {name} do not fit:{listed}\nRun `featstats fit` again, once any file of another tool is moved out."
+        )
     log.info("The statistics in %s fit this config and data.", name)

@@ -72,4 +72,4 @@ def compute_stats(
             pipeline = Pipeline(config)
             if config.frontend and isinstance(frontend, torch.nn.Module):
                 pipeline.frontend = build_frontend(config.frontend, module=frontend)
-            return StatsModule._for(job, pipeline)._run_in_place(torch.device(device))
+            return StatsModule._for(job, pipeline)._run_in_place(torch.device(device)).result

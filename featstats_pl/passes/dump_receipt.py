@@ -1,5 +1,6 @@
 """What a finished dump was made of, so that a later run computes only the utterances that have changed."""
 
+import io
 import json
 import os
 import time
@@ -16,6 +17,7 @@ from featstats_pl.base.arrays import Int64
 from featstats_pl.base.errors import BadItem
 from featstats_pl.data.content import DigestCache
 from featstats_pl.io.blob import Blob
+from featstats_pl.io.staging import replace_file
 from featstats_pl.io.stamps import SETTLING_SECONDS, stamp_of
 from featstats_pl.output.result import FORMAT_VERSION
 from featstats_pl.passes.pieces import Piece
@@ -70,12 +72,12 @@ class Receipt:
     def save(self, path: Path) -> None:
         sizes = {key: len(rows) for key, rows in self.placed.items()}
         head = {"format_version": FORMAT_VERSION, "state": self.state, "shards": self.shards, "files": self.files}
-        path.parent.mkdir(parents=True, exist_ok=True)
         np.savez(
-            path,
+            file := io.BytesIO(),
             head=np.frombuffer(json.dumps({**head, "sizes": sizes}).encode(), np.uint8),
             placed=np.concatenate([np.empty((0, 2), np.int64), *self.placed.values()]),
         )
+        replace_file(path, file.getvalue())
 
     @classmethod
     def load(cls, path: Path, folder: Path) -> "Receipt | None":

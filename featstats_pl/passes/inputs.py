@@ -4,6 +4,8 @@ For each archive, manifest or folder it has the `outlines` of its shards, and un
 shard's number, its positions as runs [start, stop) or null for all, and the digest of its content.
 """
 
+import logging
+import os
 import posixpath
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,14 +17,17 @@ import numpy as np
 from featstats_pl.base.arrays import Int64
 from featstats_pl.base.differences import Names, differences
 from featstats_pl.base.digests import digest
-from featstats_pl.base.errors import first_few
+from featstats_pl.base.errors import FeatstatsError, first_few
 from featstats_pl.cluster.ranks import Ranks
+from featstats_pl.config.load import load_config
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.data.reader import Task
 from featstats_pl.data.verifying import digests_now
 from featstats_pl.output.result import Result
 from featstats_pl.sources.plan import Plan
 from featstats_pl.sources.shard import Shard
+
+log = logging.getLogger(__name__)
 
 Runs = list[list[int]] | None
 
@@ -145,3 +150,24 @@ def _of_other_content(pairs: dict[Shard, _StoredShard], pipeline: Pipeline, rank
     of_commands = [task for task in differing if task.shard.runs_commands()]
     random = {task for task, again in zip(of_commands, digests(of_commands), strict=True) if again != now[task]}
     return list(dict.fromkeys(task.shard.name for task in differing if task not in random)), not random
+
+
+def refuse_changed_content(merged: Result) -> None:
+    """Parts that were run days apart may have read other audio under the same names. Only the data can tell."""
+    there = merged.working_directory
+    if not (merged.config and merged.inputs.get("sources") and "earlier" not in merged.inputs):
+        return
+    try:
+        pipeline = Pipeline(load_config(merged.config))
+        at_hand = there and os.path.samefile(there, ".") and pipeline.plan.order == merged.inputs["order"]
+    except (FeatstatsError, OSError):
+        at_hand = False
+    if not at_hand:
+        log.info("The data is not at hand as the parts listed it. `featstats check` will say if the result fits it.")
+        return
+    pairs = _paired(list(_stored_shards(merged.inputs)), pipeline.plan.shards)
+    if changed := _of_other_content(pairs, pipeline, Ranks())[0]:
+        raise FeatstatsError(
+            f"Some inputs were changed since they were read: {first_few(changed)}. Run the parts again, which reads "
+            "only what has changed."
+        )

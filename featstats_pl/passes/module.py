@@ -109,7 +109,7 @@ class StatsModule(LightningModule):
         resources, self._resources = self._resources, ExitStack()
         resources.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
 
-    def _run_in_place(self, device: torch.device, trainer: Trainer | None = None) -> Result:
+    def _run_in_place(self, device: torch.device, trainer: Trainer | None = None) -> "StatsModule":
         """The same stages where Lightning's loop is not ours to use: inside the user's Trainer, or in a function."""
         try:
             with _plain_arithmetic(device):
@@ -122,7 +122,7 @@ class StatsModule(LightningModule):
             self._release(error)
             raise
         self._release()
-        return self.result
+        return self
 
     # Lightning's hooks.
 

@@ -3,7 +3,6 @@
 import logging
 
 from featstats_pl.base.errors import first_few
-from featstats_pl.config.load import recorded_config
 from featstats_pl.output.publish import publish, sparing_the_statistics
 from featstats_pl.output.report.page import report_files
 from featstats_pl.output.result import Result
@@ -21,14 +20,13 @@ def judged_result(run: Run, schedule: Schedule) -> Result | None:
         return None
     result = run.result
     result.tally, result.command = run.totals, "dump" if run.job.dumping else "fit"
-    result.config = result.config and recorded_config(run.job.config)
     if run.job.config.stats.group_by == "source":
         for tally in run.totals.by_output.values():
             tally.statistics[Groups] = Groups({name: one.moments for name, one in tally.sources.items() if one.moments})
     schedule.complete(result)
     if not result.part:  # a part may be empty, or hold more than its share of the bad items; `merge` judges the whole
         finalise(result)
-    for line in warning_lines(result, run.pipeline.excluded):
+    for line in warning_lines(result):
         log.warning("%s", line)
     return result
 

@@ -8,10 +8,9 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from featstats_pl import __version__
-from featstats_pl.base.documents import as_document
-from featstats_pl.base.redact import without_secrets
 from featstats_pl.base.user_code import code_digest
 from featstats_pl.config.frontend import LogMelOptions
+from featstats_pl.config.load import recorded_config
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.output.formats.tokens import recorded_settings
 from featstats_pl.output.identity import PLANNED
@@ -76,6 +75,6 @@ def provenance(job: Job, pipeline: Pipeline) -> Result:
     result.formats = _default_formats(pipeline) if config.output.formats is None else config.output.formats
     result.versions = _versions()
     if not job.loader:
-        result.config = without_secrets(as_document(config))
+        result.config = recorded_config(config)
         result.working_directory = os.getcwd()
     return result

@@ -110,6 +110,7 @@ def _placed(block: Block, task: Task, rank: int) -> Block:
     head = {
         **block.head,
         "container": [shard.container if shard.key else rank],
+        "name": shard.name,
         "source": shard.source,
         "shard": shard.key,
     }

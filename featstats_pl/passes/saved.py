@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from featstats_pl.data.reader import Task
-from featstats_pl.io.staging import writing_to
+from featstats_pl.io.staging import replace_file, writing_to
 from featstats_pl.output.encoding import decode, encode
 from featstats_pl.output.result import FORMAT_VERSION
 from featstats_pl.passes.rows import RowStore
@@ -116,12 +116,14 @@ class SavedProgress:
             keys = [key for record in _records(self.folder) for key in record.contents]
             if len(keys) <= len(tasks) or len(set(keys)) > 2 * len(tasks):
                 return
-            old, packed, in_use = list(self.folder.glob("*.tasks")), self.folder / "packing", set()
-            with open(packed, "wb") as file:
+            old, in_use = list(self.folder.glob("*.tasks")), set()
+
+            def kept() -> Iterator[bytes]:
                 for record, _, _ in self._usable(tasks, contents):
-                    file.write(_SIZES.pack(len(record.head), len(record.body)) + record.head + record.body)
                     in_use.add(record.rows["file"])
-            packed.replace(self.folder / f"{uuid.uuid4().hex}.tasks")
+                    yield _SIZES.pack(len(record.head), len(record.body)) + record.head + record.body
+
+            replace_file(self.folder / f"{uuid.uuid4().hex}.tasks", kept())
             for path in old + [path for path in self.folder.glob("*.rows") if path.stem not in in_use]:
                 path.unlink()
 

@@ -65,6 +65,8 @@ def _look_up(place: str) -> _LookedUp:
 
 
 def _look_up_all(places: list[str]) -> list[_LookedUp]:
+    for place in {place.partition("://")[0]: place for place in places if remote.is_url(place)}.values():
+        remote.forget_listings(place)
     folders = Counter(place.rpartition("/")[0] for place in places if remote.is_url(place))
     for folder in (folder for folder, count in folders.items() if count > _WORTH_LISTING):
         remote.list_folder(folder)
@@ -103,7 +105,7 @@ def _listings(source: Source, request: Request, spool: Spool) -> Iterator[Listin
         return Listing(printable(redact(name)), packed, spool, Reading(source.config, kind.past_end))
 
     if kind.files:
-        name = source.places[0] if len(source.places) == 1 else first_few(source.config.path, 1)
+        name = source.places[0] if len(source.places) == 1 else first_few(map(redact, source.config.path), 1)
         yield listing(name, partial(kind.files, source.places))
     elif kind.manifest:
         for place in source.places:

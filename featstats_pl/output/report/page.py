@@ -85,7 +85,11 @@ def _of_tokens(result: Result, charts: Any) -> Iterator[Section]:
 def _of_dropped(result: Result) -> Iterator[Section]:
     tally = result.tally
     rows: list[tuple[object, ...]] = [
-        (f"filtered: {name}", f"{count:,}", ", ".join(tally.marks.examples[FILTERED + name][:EXAMPLES]))
+        (
+            f"filtered: {name}",
+            f"{count:,}",
+            ", ".join(one.partition("\t")[0] for one in tally.marks.examples[FILTERED + name][:EXAMPLES]),
+        )
         for name, count in tally.marks.under(FILTERED).items()
     ]
     rows += [(f"skipped: {kind}", f"{count:,}", "") for kind, count in skip_counts(result).items()]
