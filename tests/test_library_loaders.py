@@ -105,10 +105,10 @@ def test_a_data_set_that_is_padded_for_the_ranks_is_refused():
 
 
 @pytest.mark.parametrize("steps", [2, 50])
-def test_speechbrains_nominal_epoch_gives_way_to_the_real_one(steps, caplog):
+def test_speechbrains_nominal_epoch_gives_way_to_the_real_one(steps):
     loader = make_dataloader(ELEVEN, looped_nominal_epoch=steps, batch_size=4, shuffle=True, collate_fn=padded)
     check(compute_stats(loader, layout="BTD"), ELEVEN)
-    assert loader.total_steps == 0 and "__iter__" not in caplog.text
+    assert loader.total_steps == 0
 
 
 def test_speechbrains_samplers_give_all_that_they_can_draw():

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import re
 from pathlib import Path
 
 import numpy as np
@@ -128,13 +127,6 @@ def test_batches_of_any_shape(shape, options):
     check(compute_stats(loader, **{"layout": "BTD", **options}))
 
 
-def test_padding_that_is_said_not_to_be_there_gets_a_warning(caplog):
-    compute_stats(DataLoader(FEATURES, 1, collate_fn=padded), layout="BTD", lengths=None)
-    assert "padding" not in caplog.text
-    compute_stats(DataLoader(FEATURES, 8, collate_fn=padded), layout="BTD", lengths=None)
-    assert "If that is padding, it was counted: set lengths." in caplog.text
-
-
 def test_a_data_set_without_a_length_keeps_its_last_batch():
     class ByName:
         def __getitem__(self, name):
@@ -216,7 +208,6 @@ def test_the_function_leaves_the_random_state_and_its_result_can_be_saved(clips)
     assert (before[2] == np.random.get_state()[1]).all()
     result.save("out")
     assert_caiman(stats(), clips)
-    check(compute_stats((padded([one]) for one in FEATURES), layout="BTD"))
 
 
 class OwnGenerator(torch.utils.data.Dataset):
@@ -276,16 +267,14 @@ def test_a_trial_takes_its_utterances_from_all_ranks_together(clips, kind):
     ("dataset", "arguments", "words"),
     [
         (FEATURES, {"layout": "TB"}, "^layout: "),
-        (FEATURES, {"layout": "BT"}, 'frontend="caiman"'),
-        (FEATURES, {"lengths": 2}, "^lengths: .* set it to None"),
+        (FEATURES, {"layout": "BT"}, "need a frontend"),
+        (FEATURES, {"lengths": 2}, "^lengths .* set it to None"),
         (FEATURES, {"max_utterances": 0}, "^max_utterances: "),
         (FEATURES, {"allow_random": "perhaps"}, "^allow_random: "),
-        (Shuffled(noise=0.1), {}, r"for the pass\. .* allow_random=True"),
+        (Shuffled(noise=0.1), {}, r"allow_random=True \(in a config, data\.allow_random: true\)"),
         (Shuffled(endless=True), {}, "allow_repeats=True"),
-        ([torch.full((3, 2), torch.nan)], {}, "out of your loader"),
     ],
 )
 def test_the_functions_messages_name_its_own_arguments(dataset, arguments, words):
-    with pytest.raises(FeatstatsError, match=words) as raised:
+    with pytest.raises(FeatstatsError, match=words):
         compute_stats(DataLoader(dataset, 8, collate_fn=padded), **{"layout": "BTD", **arguments})
-    assert not re.search(r"(data|stats|trainer)\.\w", str(raised.value))

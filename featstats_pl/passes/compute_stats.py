@@ -9,12 +9,11 @@ from featstats_pl.base.documents import resolved
 from featstats_pl.base.errors import ConfigError
 from featstats_pl.base.redact import without_secrets
 from featstats_pl.config.combinations import check_own_loader
-from featstats_pl.config.schema import Config
+from featstats_pl.config.schema import BatchConfig, Config, DataConfig, StatsConfig
 from featstats_pl.config.section import validated
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.frontends.build import build_frontend
 from featstats_pl.output.result import Result
-from featstats_pl.passes.argument_wording import naming_arguments
 from featstats_pl.passes.job import GivenLoader, Job
 from featstats_pl.passes.module import StatsModule
 from featstats_pl.sources.loaders.audit import random_state
@@ -61,15 +60,15 @@ def compute_stats(
         raise ConfigError(
             "compute_stats takes a loader. Call the module's setup('fit'), and pass its train_dataloader()."
         )
-    batch = {"values": values, "lengths": lengths, "layout": layout, "sample_rate": sample_rate}
-    data = {"batch": batch, "allow_random": allow_random, "allow_repeats": allow_repeats}
-    stats = {"max_utterances": max_utterances}
-    with naming_arguments():
-        config = validated(Config, {"data": data, "frontend": _frontend_section(frontend, sample_rate), "stats": stats})
-        check_own_loader(config)
-        job = Job(config, writes=False, loader=GivenLoader(lambda run: loader, describe_module(config.data)))
-        with random_state(config.data.seed):
-            pipeline = Pipeline(config)
-            if config.frontend and isinstance(frontend, torch.nn.Module):
-                pipeline.frontend = build_frontend(config.frontend, module=frontend)
-            return StatsModule._for(job, pipeline)._run_in_place(torch.device(device))
+    # Section by section, so that an error names the argument alone.
+    batch = validated(BatchConfig, {"values": values, "lengths": lengths, "layout": layout, "sample_rate": sample_rate})
+    data = validated(DataConfig, {"batch": batch, "allow_random": allow_random, "allow_repeats": allow_repeats})
+    stats = validated(StatsConfig, {"max_utterances": max_utterances})
+    config = validated(Config, {"data": data, "frontend": _frontend_section(frontend, sample_rate), "stats": stats})
+    check_own_loader(config)
+    job = Job(config, writes=False, loader=GivenLoader(lambda run: loader, describe_module(config.data)))
+    with random_state(config.data.seed):
+        pipeline = Pipeline(config)
+        if config.frontend and isinstance(frontend, torch.nn.Module):
+            pipeline.frontend = build_frontend(config.frontend, module=frontend)
+        return StatsModule._for(job, pipeline)._run_in_place(torch.device(device))

@@ -25,7 +25,7 @@ def shard_of_loader(run: Run, most: int | None) -> LoaderShard:
         loader = training_loader(config.data, run.ranks, first_on_node=first_on_node, trainer=run.trainer)
     rate = (config.data.batch.sample_rate or frontend.options.sample_rate) if frontend else None
     if rate and not config.data.batch.sample_rate:
-        log.info("data.batch.sample_rate is not given, so the front end's %d Hz is assumed for your waveforms.", rate)
+        log.info("Your waveforms have no sample_rate given, so the front end's %d Hz is assumed.", rate)
     return loader_shard(loader, config, run.ranks, rate, most)
 
 

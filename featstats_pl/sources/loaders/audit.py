@@ -14,18 +14,18 @@ from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import ConfigError
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.config.schema import DataConfig
-from featstats_pl.sources.loaders.batches import fingerprint, utterances
+from featstats_pl.sources.loaders.batches import Unpacker, fingerprint
 from featstats_pl.sources.loaders.iterable import with_generators_moved_on
+from featstats_pl.sources.loaders.remedies import FOR_THE_PASS, ONE_PROCESS, switch_on
 
 TRIAL_ITEMS = 64
 _REPEATED_SHARE = 0.05  # of the distinct utterances; real corpora hold a few copies
 _ENDLESS_REPEATS, _ENDLESS_AFTER = 20, 2048
 
-_ALLOW_REPEATS = "If the corpus really holds that many copies, set data.allow_repeats: true."
+_ALLOW_REPEATS = f"If the corpus really holds that many copies, {switch_on('allow_repeats')}."
 STILL_RANDOM = (
-    "Your loader gives other values each time it is read, so augmentation or dither is still on. Switch it off for the "
-    "pass with data.stats_args, as in {noise: 0.0}. If you want statistics of the random values, "
-    "set data.allow_random: true."
+    "Your loader gives other values each time it is read, so augmentation or dither is still on. Switch it off "
+    f"{FOR_THE_PASS}. If you want statistics of the random values, {switch_on('allow_random')}."
 )
 
 
@@ -49,10 +49,9 @@ class Trial(NamedTuple):
     lengths: list[int]
 
     @classmethod
-    def of(cls, loader: Iterable[Any], data: DataConfig, seed: int, most: int | None = TRIAL_ITEMS) -> "Trial":
-        assert data.batch is not None
+    def of(cls, loader: Iterable[Any], unpacker: Unpacker, seed: int, most: int | None = TRIAL_ITEMS) -> "Trial":
         with random_state(seed):
-            found = [(fingerprint(one), len(one)) for one in islice(utterances(loader, data.batch), most)]
+            found = [(fingerprint(one), len(one)) for one in islice(unpacker.utterances(loader), most)]
         return cls([one[0] for one in found], [one[1] for one in found])
 
 
@@ -65,8 +64,8 @@ def _refuse_shared(of_ranks: list[Array]) -> None:
     if _too_many_repeat(np.concatenate(of_ranks)):
         raise ConfigError(
             "Several ranks read the same data from your loader, so it would count more than once. Split it by rank (in "
-            "webdataset: nodesplitter=webdataset.split_by_node; in datasets: split_dataset_by_node), or run with "
-            f"trainer.devices=1. {_ALLOW_REPEATS}"
+            "webdataset: nodesplitter=webdataset.split_by_node; in datasets: split_dataset_by_node), or "
+            f"{ONE_PROCESS}. {_ALLOW_REPEATS}"
         )
 
 
@@ -74,12 +73,17 @@ class Audit:
     """For an iterable loader, whose items we cannot choose. Keeps 8 bytes for each utterance."""
 
     def __init__(self, data: DataConfig, ranks: Ranks, workers: int) -> None:
-        self.data, self.ranks, self.workers = data, ranks, workers
-        self._prints, self._trial_prints, self._next_look = array("q"), list[int](), _ENDLESS_AFTER
+        self.data = data
+        self.ranks = ranks
+        self.workers = workers
+        self._prints = array("q")
+        self._trial_prints: list[int] = []
+        self._next_look = _ENDLESS_AFTER
 
-    def before(self, loader: Iterable[Any]) -> None:
+    def before(self, loader: Iterable[Any], unpacker: Unpacker) -> None:
         """What shows in the first items is refused now, and not after the whole pass."""
-        first, second = Trial.of(loader, self.data, 1), Trial.of(with_generators_moved_on(loader), self.data, 2)
+        first = Trial.of(loader, unpacker, 1)
+        second = Trial.of(with_generators_moved_on(loader), unpacker, 2)
         if not self.data.allow_random:
             # With shuffling, the trials may hold different items, which proves nothing until the end.
             all_there_is = self.ranks.size == 1 and len(first.prints) < TRIAL_ITEMS
@@ -105,12 +109,12 @@ class Audit:
         if self.workers > 1 and _too_many_repeat(np.array(self._prints)):
             raise ConfigError(
                 f"Your loader's {self.workers} workers read the same data, so it would count more than once. Split it "
-                f"with torch.utils.data.get_worker_info(), or set its workers to 0 with data.stats_args. "
+                f"with torch.utils.data.get_worker_info(), or set its workers to 0 {FOR_THE_PASS}. "
                 f"{_ALLOW_REPEATS}"
             )
         if len(self._prints) >= _ENDLESS_AFTER and np.median(counts) > _ENDLESS_REPEATS:
             raise ConfigError(
-                f"Your loader keeps repeating its data. Make it end after one epoch (data.stats_args). {_ALLOW_REPEATS}"
+                f"Your loader keeps repeating its data. Make it end after one epoch {FOR_THE_PASS}. {_ALLOW_REPEATS}"
             )
 
     def after(self, *, read_all: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from featstats_pl.base.errors import ConfigError
 from featstats_pl.sources.loaders.foreign import changed
+from featstats_pl.sources.loaders.remedies import FOR_THE_PASS
 
 
 def _stage_once(stage: Any, *, positions_matter: bool) -> Any:
@@ -20,7 +21,7 @@ def _stage_once(stage: Any, *, positions_matter: bool) -> Any:
     if positions_matter and (repeats or interleaves):
         raise ConfigError(
             f"Your streaming data set has take or skip after {'repeat' if repeats else 'interleave_datasets'}, so it "
-            "may repeat some examples and lose others. Leave either out for the pass, with data.stats_args."
+            f"may repeat some examples and lose others. Leave either out {FOR_THE_PASS}."
         )
     positions_matter |= kind in ("TakeExamplesIterable", "SkipExamplesIterable")
     stage = changed(stage)

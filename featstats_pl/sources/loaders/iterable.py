@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -13,11 +13,13 @@ from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.sources.loaders.foreign import changed, comes_from
 from featstats_pl.sources.loaders.hugging_face import stream_once
 from featstats_pl.sources.loaders.map_style import loader_like
+from featstats_pl.sources.loaders.remedies import FOR_THE_PASS
 
 
 def _unsplit(sampler: Any) -> tuple[Any, bool]:
     """(a copy of a Lhotse sampler that gives one process every cut, whether the original was split by rank)."""
-    sampler, was_split = changed(sampler, drop_last=False, world_size=1, rank=0), sampler.world_size > 1
+    was_split = sampler.world_size > 1
+    sampler = changed(sampler, drop_last=False, stop_early=False, world_size=1, rank=0)
     for name in {"samplers", "bucket_samplers"} & vars(sampler).keys():
         inner, splits = zip(*map(_unsplit, getattr(sampler, name)), strict=True)
         setattr(sampler, name, list(inner))
@@ -25,16 +27,32 @@ def _unsplit(sampler: Any) -> tuple[Any, bool]:
     return sampler, was_split
 
 
+def _whole_samplers(sampler: Any) -> list[Any]:
+    """Lhotse samplers that together give all that this one can. A ZipSampler would end with its shortest."""
+    is_zip = comes_from(sampler, "lhotse.dataset.sampling.zip")
+    if is_zip and sampler.merge_batches and not getattr(sampler, "_transforms", None):
+        return [whole for one in sampler.samplers for whole in _whole_samplers(one)]
+    if is_zip or comes_from(sampler, "lhotse.dataset.sampling.weighted_simple"):
+        raise ConfigError(
+            f"Your {type(sampler).__name__} gives only some of its cuts in an epoch. "
+            f"Use a SimpleCutSampler {FOR_THE_PASS}."
+        )
+    return [sampler]
+
+
 @dataclass
 class _CutsOnce:
     """Lhotse evens out the ranks' last step by repeating or dropping cuts. Here they take its batches in turn."""
 
-    sampler: Any
+    samplers: list[Any]
     rank: int
     ranks: int
 
     def __iter__(self) -> Iterator[Any]:
-        sampler, was_split = _unsplit(self.sampler)
+        return chain.from_iterable(map(self._share_of, self.samplers))
+
+    def _share_of(self, sampler: Any) -> Iterator[Any]:
+        sampler, was_split = _unsplit(sampler)
         return islice(sampler, self.rank, None, self.ranks) if was_split else iter(sampler)
 
 
@@ -52,7 +70,7 @@ def _stage_once(stage: Any, ranks: Ranks) -> Any:
     if isinstance(stage, webdataset.ResampledShards) or getattr(stage, "mode", None) == "resampled":
         raise ConfigError(
             "Your webdataset pipeline has resampled=True, so it never ends and repeats shards. "
-            "Switch that off for the pass with data.stats_args, and split with nodesplitter=webdataset.split_by_node."
+            f"Switch that off {FOR_THE_PASS}, and split with nodesplitter=webdataset.split_by_node."
         )
     if stage is webdataset.shardlists.single_node_only:
         return webdataset.split_by_node
@@ -69,7 +87,7 @@ def one_epoch(loader: Any, ranks: Ranks, wrappers: tuple[Any, ...] = ()) -> Any:
         sampler = one_epoch(loader.sampler, ranks)
         return loader_like(loader, loader.dataset, sampler=sampler, batch_size=loader.batch_size)
     if comes_from(loader, "lhotse.dataset.sampling.base"):
-        return _CutsOnce(loader, ranks.rank, ranks.size)
+        return _CutsOnce(_whole_samplers(loader), ranks.rank, ranks.size)
     if comes_from(loader, "lhotse.dataset.iterable_dataset"):
         sampler = one_epoch(loader.sampler, ranks)
         return changed(loader, sampler=sampler, reset_on_iter=True, auto_increment_epoch=False)

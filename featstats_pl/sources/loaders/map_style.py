@@ -2,7 +2,9 @@
 
 import copy
 import logging
-from itertools import islice
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -18,14 +20,18 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from featstats_pl.base.arrays import Int64
+from featstats_pl.base.arrays import Array, Int64
 from featstats_pl.base.errors import ConfigError
 from featstats_pl.cluster.ranks import Ranks
-from featstats_pl.sources.loaders.foreign import is_a
+from featstats_pl.sources.loaders.foreign import changed, is_a
+from featstats_pl.sources.loaders.remedies import FOR_THE_PASS
 
 log = logging.getLogger(__name__)
 
-_STILL_EPOCHS, _MOST_EPOCHS = 12, 200
+_STILL_ROUNDS = 12
+_MOST_ROUNDS = 200
+# Their loaders' own __iter__ only keeps a position or moves batches to a device.
+_PLAIN_LOADERS = ("torch.utils.data.", "speechbrain.dataio.", "accelerate.", "torchdata.stateful_dataloader.")
 _SPEECHBRAIN = "speechbrain.dataio.sampler."
 
 
@@ -35,11 +41,19 @@ def is_map_style(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
 
 
+def _own_iter_error(loader: DataLoader[Any], problem: str) -> ConfigError:
+    return ConfigError(
+        f"{type(loader).__name__} has an __iter__ of its own that {problem}, so the pass cannot read each item once. "
+        f"Use a plain DataLoader {FOR_THE_PASS}."
+    )
+
+
 def loader_like(
     loader: DataLoader[Any], dataset: Any, *, workers: int | None = None, **batching: Any
 ) -> DataLoader[Any]:
+    """A class with an `__iter__` of its own is kept, since that may change the values."""
     workers = loader.num_workers if workers is None else workers
-    return DataLoader(
+    plain = DataLoader(
         dataset,
         collate_fn=loader.collate_fn,
         num_workers=workers,
@@ -47,6 +61,12 @@ def loader_like(
         multiprocessing_context=loader.multiprocessing_context if workers else None,
         **batching,
     )
+    if type(loader).__iter__.__module__.startswith(_PLAIN_LOADERS):
+        return plain
+    twin: DataLoader[Any] = changed(loader, **vars(plain))
+    if any(isinstance(vars(twin)[name], Iterator | DataLoader) for name in vars(twin).keys() - vars(plain).keys()):
+        raise _own_iter_error(loader, "may read from a loader or an iterator that it holds")
+    return twin
 
 
 def _own_copy(sampler: Any, loader: DataLoader[Any]) -> Any:
@@ -57,30 +77,44 @@ def _own_copy(sampler: Any, loader: DataLoader[Any]) -> Any:
         return copy.copy(sampler)
 
 
+def _mark_epoch(sampler: Any, epoch: int, seen: Array) -> int:
+    """Sets `seen` at the indices of one epoch, and gives their number."""
+    for holder in (sampler, getattr(sampler, "sampler", None)):
+        if hasattr(holder, "set_epoch"):
+            holder.set_epoch(epoch)  # type: ignore[union-attr]
+    draws = 0
+    try:
+        for drawn in islice(sampler, 4 * len(seen)):
+            seen[drawn if isinstance(drawn, int) else np.asarray(drawn)] = True
+            draws += 1 if isinstance(drawn, int) else np.size(drawn)
+    except (IndexError, ValueError):
+        raise ConfigError(f"{type(sampler).__name__} yields something other than indices into the data set.") from None
+    return draws
+
+
 def _drawn_by(sampler: Any, size: int, ranks: Ranks) -> Int64:
-    """An unknown sampler may drop at random, or leave items out on purpose. Keep all that any epoch or rank draws."""
-    seen, still = np.zeros(size, bool), 0
+    """An unknown sampler may drop at random, or leave items out on purpose. Keep all that any epoch or rank draws.
+
+    An epoch may be short, so a round goes on until it has drawn as many items as are known.
+    """
     if hasattr(sampler, "drop_last"):
         sampler.drop_last = False
-    for epoch in range(_MOST_EPOCHS):
-        for holder in (sampler, getattr(sampler, "sampler", None)):
-            if hasattr(holder, "set_epoch"):
-                holder.set_epoch(epoch)  # type: ignore[union-attr]
-        before = int(seen.sum())
-        try:
-            for drawn in islice(sampler, 4 * size):
-                seen[drawn if isinstance(drawn, int) else np.asarray(drawn)] = True
-        except (IndexError, ValueError):
-            raise ConfigError(
-                f"{type(sampler).__name__} yields something other than indices into the data set."
-            ) from None
+    seen = np.zeros(size, bool)
+    epochs = count()
+    still = 0
+    for _ in range(_MOST_ROUNDS):
+        known = int(seen.sum())
+        to_draw = max(1, known // ranks.size)
+        while to_draw > 0:
+            to_draw -= _mark_epoch(sampler, next(epochs), seen) or to_draw  # an empty epoch ends the round
         seen = np.unpackbits(np.bitwise_or.reduce(ranks.all_gather(np.packbits(seen))), count=size).astype(bool)
-        still = still + 1 if seen.sum() == before else 0
-        if seen.all() or still == _STILL_EPOCHS:
-            break
-    else:
-        log.warning("Your sampler still drew new items after %d epochs. The pass misses the rest.", _MOST_EPOCHS)
-    return np.flatnonzero(seen)
+        still = still + 1 if seen.sum() == known else 0
+        if seen.all() or still == _STILL_ROUNDS:
+            return np.flatnonzero(seen)
+    raise ConfigError(
+        f"{type(sampler).__name__} still drew new items after {next(epochs):,} epochs, so the pass cannot tell which "
+        f"ones training reads. Use a plain sampler or a SubsetRandomSampler {FOR_THE_PASS}."
+    )
 
 
 def _indices_of(sampler: Any, size: int, loader: DataLoader[Any], ranks: Ranks) -> Int64:
@@ -113,18 +147,34 @@ def training_indices(loader: DataLoader[Any], ranks: Ranks) -> Int64:
     return indices
 
 
-def over_indices(loader: DataLoader[Any], indices: Int64, *, trial: bool = False) -> DataLoader[Any]:
+@dataclass
+class IndexedLoader:
+    """A loader whose batches are made of known items."""
+
+    loader: DataLoader[Any]
+    batches: list[list[int]]  # the indices of each
+
+    def __iter__(self) -> Iterator[Any]:
+        given = 0
+        for given, batch in enumerate(self.loader, 1):
+            if given > len(self.batches):
+                break
+            yield batch
+        if given != len(self.batches):
+            raise _own_iter_error(self.loader, "adds or drops batches")
+
+
+def over_indices(loader: DataLoader[Any], indices: Int64, *, trial: bool = False) -> IndexedLoader:
     """A trial gives its batches twice from one worker, so that a generator inside the data set moves on."""
-    workers, times = (min(loader.num_workers, 1), 2) if trial else (loader.num_workers, 1)
+    workers = min(loader.num_workers, 1) if trial else loader.num_workers
+    # A custom batch sampler may bound a batch's size in seconds, which we could exceed.
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
+    batches = list(BatchSampler(indices.tolist(), size, drop_last=False)) * (2 if trial else 1)
     if loader.batch_sampler is not None:
-        # A custom batch sampler may bound a batch's size in seconds, which we could exceed.
-        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
-        batches = BatchSampler(indices.tolist(), size, drop_last=False)
-        return loader_like(
-            loader, loader.dataset, workers=workers, batch_sampler=[*batches] * times if trial else batches
-        )
+        return IndexedLoader(loader_like(loader, loader.dataset, workers=workers, batch_sampler=batches), batches)
     with torch.random.fork_rng(devices=[]):
         first = next(iter(_own_copy(loader.sampler, loader)), 0)
     takes_lists = isinstance(first, list | tuple)  # the data set makes the batches
-    sampler = indices[:, None].tolist() if takes_lists else indices.tolist()
-    return loader_like(loader, loader.dataset, workers=workers, sampler=sampler * times, batch_size=None)
+    sampler = batches if takes_lists else [index for (index,) in batches]
+    fresh = loader_like(loader, loader.dataset, workers=workers, sampler=sampler, batch_size=None)
+    return IndexedLoader(fresh, batches)

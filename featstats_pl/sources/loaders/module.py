@@ -1,6 +1,8 @@
 """The training loader of the user's data module, whether a config names it or a Trainer already has it."""
 
-import logging
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from featstats_pl.base.errors import ConfigError
@@ -10,12 +12,28 @@ from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.config.load import laid_over
 from featstats_pl.config.schema import DataConfig
 from featstats_pl.sources.loaders.instance import dotted_name, shown_arguments, with_arguments
+from featstats_pl.sources.loaders.unread_arguments import held_by, names_read
 
-log = logging.getLogger(__name__)
-
-_LIGHTNING = ("lightning.", "pytorch_lightning.")
 # Usual names for arguments that change no value, and so do not make statistics stale.
 _OF_LOADING = ("batch_size", "num_workers", "workers", "pin_memory", "persistent_workers", "prefetch_factor", "shuffle")
+
+
+@dataclass(frozen=True)
+class ModuleLoader:
+    """What `train_dataloader` gave, with the data module, whose hooks belong to it."""
+
+    loader: Any
+    module: Any
+
+
+@dataclass(frozen=True)
+class _Restarted:
+    """A `train_dataloader` that is a generator can be read again by calling it again."""
+
+    start: Callable[[], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.start()
 
 
 def _description(class_path: str | None, given: dict[str, Any], data: DataConfig) -> dict[str, Any]:
@@ -39,7 +57,7 @@ def describe_instance(module: Any, data: DataConfig) -> dict[str, Any]:
     return description
 
 
-def training_loader(data: DataConfig, ranks: Ranks, *, first_on_node: bool, trainer: Any) -> Any:
+def training_loader(data: DataConfig, ranks: Ranks, *, first_on_node: bool, trainer: Any) -> ModuleLoader:
     """Calls the hooks that `Trainer.fit` would, in its order."""
     assert data.class_path is not None
     module = user_instance(data.class_path, laid_over(data.init_args, data.stats_args), "data.class_path")
@@ -55,30 +73,35 @@ def training_loader(data: DataConfig, ranks: Ranks, *, first_on_node: bool, trai
     return _loader_of(module)
 
 
-def loader_of_instance(module: Any, data: DataConfig, ranks: Ranks, trainer: Any) -> Any:
+def loader_of_instance(module: Any, data: DataConfig, ranks: Ranks, trainer: Any) -> ModuleLoader:
     """The training loader of a data module that is built and set up, from a copy, so that training is not touched.
 
     `data.stats_args` become attributes and `hparams` of the copy, which is then set up again.
     """
     twin = with_arguments(module, data.stats_args, "data.stats_args")
     twin.trainer = trainer
+    held_before_setup = held_by(twin)
     if data.stats_args and hasattr(twin, "setup"):
         twin.setup("fit")
-    loader = _loader_of(twin)
-    changing_values = [name for name in data.stats_args if not name.endswith(_OF_LOADING)]
-    dataset = getattr(loader, "dataset", None)
-    if changing_values and ranks.is_first and dataset is not None and any(dataset is x for x in vars(module).values()):
-        log.warning(
-            "%s.setup() kept the data set that it had, so data.stats_args (%s) can only change its loader.",
-            type(module).__name__,
-            ", ".join(changing_values),
+    found = _loader_of(twin)
+    before = shown_arguments(module)
+    after = shown_arguments(twin)
+    changed = [name for name in data.stats_args if name not in before or before[name] != after[name]]
+    read = names_read(twin, found.loader, held_before_setup)
+    unread = [name for name in changed if not name.endswith(_OF_LOADING) and read.isdisjoint([name, f"_{name}"])]
+    if unread:
+        raise ConfigError(
+            f"data.stats_args: {', '.join(unread)} would change nothing, since {type(module).__name__} has already "
+            "used it, in __init__ or in a setup() that keeps its data set. Give data.class_path and data.init_args, "
+            "so that the pass builds a data module of its own."
         )
-    return loader
+    return found
 
 
-def _loader_of(module: Any) -> Any:
-    for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
-        if not getattr(getattr(module, hook, None), "__module__", "lightning.").startswith(_LIGHTNING):
-            log.warning("The pass does not run your %s: it takes the batches as the loader gives them.", hook)
+def _loader_of(module: Any) -> ModuleLoader:
     loader = module.train_dataloader()
-    return dict(enumerate(loader)) if isinstance(loader, list | tuple) else loader  # to Lightning, never batches
+    if isinstance(loader, list | tuple):  # to Lightning, never batches
+        loader = dict(enumerate(loader))
+    elif inspect.isgeneratorfunction(module.train_dataloader):
+        loader = _Restarted(module.train_dataloader)
+    return ModuleLoader(loader, module)
