@@ -134,22 +134,43 @@ PAIRS = [
 
 
 @pytest.mark.parametrize("column", ["clean.flac", "clean", ".CLEAN.flac"])
-def test_column_picks_among_a_samples_audio_members(column, caplog):
+def test_column_picks_among_a_samples_audio_members(column):
     items = assert_reads(write("a.tar", tar_bytes(PAIRS)), CLIPS[:2], column=column)
-    assert [(item.id, item.text) for item in items] == [("u0", "0"), ("u1", "1")] and not caplog.text
-    assert_reads(write("a.tar", tar_bytes(PAIRS[1:])), CLIPS[1:2], column=column)
-    assert "leaves out 1 sample without it: u0" in caplog.text
+    assert [(item.id, item.text) for item in items] == [("u0", "0"), ("u1", "1")]
+    with pytest.raises(ConfigError, match=r"samples without it: u0\.noisy\. .*\?"):
+        read_source(write("a.tar", tar_bytes(PAIRS[1:])), column=column)
+    assert_reads("a.tar", CLIPS[1:2], column=column + "?")
     with pytest.raises(ConfigError, match=r"one of: noisy\.flac, clean\.flac"):
         read_source("a.tar", column="dirty.flac")
 
 
-def test_several_audio_members_get_one_warning_and_dotted_keys_none(caplog):
-    read_source(write("c.tar", tar_bytes([(f"talk.v1.{n:03}.flac", A) for n in range(3)])))
-    assert not caplog.text
-    for members in (PAIRS, [("a.flac", A), ("a.wav", A)], [("a.0.flac", A), ("a.1.flac", A), ("a.txt", b"")]):
-        caplog.clear()
-        assert len(read_source([write(name, tar_bytes(members)) for name in ("a.tar", "b.tar")])) >= 4
-        assert caplog.text.count("set the source's column") == 1
+@pytest.mark.parametrize("packing", ["tar", "gzip", "zip"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        "a.clean.flac a.noisy.flac",
+        "a.flac a.wav",
+        "a.flac a.reverb.flac",
+        "x.1.mix.wav x.1.s1.wav",
+        "a.16k.flac a.48k.flac b.16k.flac b.48k.flac",
+        "a.clean.16k.flac a.noisy.16k.flac b.clean.16k.flac b.noisy.16k.flac",
+    ],
+)
+def test_several_audio_members_need_a_column(packing, names):
+    path = write("a.tar", PACKINGS[packing]([(name, A) for name in names.split()]))
+    for positions in (None, [0]):
+        with pytest.raises(ConfigError, match="Set the source's column"):
+            verdicts(shard_of(path), Wanted(), positions)
+    assert len(read_source(path, column="*")) == len(names.split())
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["a.1.flac a.2.flac b.1.flac b.2.flac a.txt", "talk.v1.000.flac talk.v1.001.flac", "a.1.mic.flac a.2.mic.flac"],
+)
+def test_numbered_members_are_utterances_of_their_own(names):
+    path = write("a.tar", tar_bytes([(name, A if "flac" in name else b"") for name in names.split()]))
+    assert len(read_source(path)) == names.count("flac")
 
 
 def test_a_stream_whose_transcripts_all_come_last_is_not_held_in_memory(monkeypatch):

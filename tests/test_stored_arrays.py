@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from reading import assert_reads, plan_of, read_source
+from safetensors import torch as safetensors_torch
 from safetensors.numpy import save_file
 from samples import tar_bytes, write
 from test_sources import FEATURES, Trap
@@ -38,7 +39,7 @@ def test_the_key_and_the_axis_choose_the_frames(suffix):
     os.mkdir("one"), os.mkdir("two")
     SAVERS[suffix](f"one/a.{suffix}", {"z": LATENT})
     SAVERS[suffix](f"two/a.{suffix}", {"z": LATENT, "track": LATENT[0, 0, 0]})
-    assert_reads("one", [LATENT.reshape(12, 7)], stored=True)
+    assert_reads("one", [LATENT.reshape(12, 7)], stored=True, feature_axis=-1)
     for axis in (1, -3):
         assert_reads("two", [LATENT[0].reshape(4, 21).T], stored=True, key="z", feature_axis=axis)
     assert_reads("two", [LATENT[0, 0, 0][:, None]], stored=True, key="track", feature_axis="none")
@@ -72,13 +73,19 @@ def test_a_script_file_may_name_any_array():
 def test_a_torch_file_gives_nested_and_bfloat16_tensors_and_runs_nothing():
     tensor = torch.tensor(FEATURES[0]).bfloat16()
     torch.save({"layers": [None, tensor], "rate": 50}, "a.pt")
-    assert_reads("a.pt", [tensor.float().numpy()], stored=True, key="layers/1")
+    assert_reads("a.pt", [tensor.float().numpy()], stored=True, key="layers/1", feature_axis=-1)
     torch.save({"z": tensor, "other": Trap()}, "a.pt")
     np.savez("a.npz", z=np.array([Trap()]))
     for path in ("a.pt", "a.npz"):
         with pytest.raises(BadItem, match="pickled"):
             read_source(path, stored=True, key="z")
     assert not Path("unpickled").exists()
+
+
+def test_safetensors_gives_bfloat16_and_archive_members():
+    tensor = torch.tensor(FEATURES[0]).bfloat16()
+    write("a.tar", tar_bytes([("a.safetensors", safetensors_torch.save({"z": tensor}))]))
+    assert_reads(write("feats.scp", "a a.tar:a.safetensors\n"), [tensor.float().numpy()], stored=True, feature_axis=-1)
 
 
 @pytest.mark.parametrize("suffix", ["len", "lengths"])

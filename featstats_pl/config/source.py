@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from featstats_pl.base import limits
 from featstats_pl.config.section import Section
@@ -26,8 +26,6 @@ class Columns(Section):
 
 
 def _as_axis(value: Any) -> Any:
-    if value is None:
-        return -1
     if isinstance(value, str) and value.lower() == "none":
         return "none"
     if not str(value).removeprefix("-").isdigit():
@@ -50,6 +48,18 @@ class SourceConfig(Section):
     feature_axis: Annotated[int | Literal["none"], BeforeValidator(_as_axis)] = -1
     weight: PositiveFloat | None = None
     repeat: PositiveFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_axis_is_unset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if key != "feature_axis" or value is not None}
+
+    @property
+    def gives_axis(self) -> bool:
+        """An explicit -1 reads the same frames as the default, but needs no proof from the arrays."""
+        return "feature_axis" in self.model_fields_set
 
 
 Sources = Annotated[

@@ -10,6 +10,7 @@ from featstats_pl.base.errors import BadItem, Unreadable
 from featstats_pl.io.blob import Blob
 from featstats_pl.sources.archive_samples import split_suffix
 from featstats_pl.sources.shard import TEXT_FIELDS, Wanted, first_field
+from featstats_pl.sources.transcripts import decoded
 
 
 @dataclass(slots=True)
@@ -32,8 +33,7 @@ def read_labels(name: str, size: int, load: Callable[[], Blob], wanted: Wanted) 
     if size > limits.SIDECAR_BYTES:
         return Labels(problem=f"{name} is over {limits.SIDECAR_BYTES >> 20} MiB", from_json=is_json)
     try:
-        data = bytes(load().data)
-        text = data.decode(json.detect_encoding(data))
+        text = decoded(bytes(load().data))
         record = json.loads(text) if is_json else {"text": text.rstrip("\r\n")}
     except Unreadable:
         raise

@@ -1,22 +1,20 @@
 """Which members of a shard are utterances, and which members label each. Only their names are looked at."""
 
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from featstats_pl.base.errors import BadItem, ConfigError, counted, first_few
+from featstats_pl.base.errors import BadItem, ConfigError, first_few
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.tar import MOST_LINK_HOPS, Member
 from featstats_pl.io.text import printable
 from featstats_pl.sources.paths import AUDIO_SUFFIXES
 
-log = logging.getLogger(__name__)
-
 SIDECAR_SUFFIXES = (".txt", ".json")  # in order of preference
 _ROLE = re.compile(r"[A-Za-z][A-Za-z_-]{0,19}\d{0,2}")  # `clean` or `s1`, and not the end of a key that holds dots
-_warned: dict[int, SourceConfig] = {}  # a source's shards are alike, so each process speaks of one
+_EVERY_MEMBER = "*"  # as the column
+_WHERE_PRESENT = "?"  # ends a column that some samples may lack
 
 
 def split_suffix(name: str) -> tuple[str, str]:
@@ -38,9 +36,9 @@ def _sample(key: str) -> str:
 def utterance_key(name: str, column: str | None) -> str | None:
     """None unless the member is audio that `column` picks: `clean.flac`, `clean` and `flac` all pick a.clean.flac."""
     key, suffix = split_suffix(name)
-    if column is None:
+    if column is None or column == _EVERY_MEMBER:
         return key if suffix in AUDIO_SUFFIXES else None
-    ending = "." + column.lower().lstrip(".")
+    ending = "." + column.lower().lstrip(".").removesuffix(_WHERE_PRESENT)
     if suffix not in SIDECAR_SUFFIXES and name.lower().endswith(ending):
         return name[: -len(ending)]
     return key[: -len(ending)] if suffix in AUDIO_SUFFIXES and key.lower().endswith(ending) else None
@@ -121,31 +119,42 @@ class Contents:
         found = (self.target(one) for key in keys for one in self._with_key(key, self.utterances[number]))
         return [target for target in dict.fromkeys(found) if target is not None]
 
-    def _several_in_a_sample(self) -> list[str]:
-        """The endings of the first sample with several audio members."""
-        samples: dict[str, dict[str, None]] = defaultdict(dict)
-        for name in self._repeats:
-            key = split_suffix(name)[0]
-            shorter = next(_shorter_keys(key), None)
-            is_role = shorter and (_ROLE.fullmatch(key[len(shorter) + 1 :]) or self._with_key(shorter, 0))
-            sample = shorter if shorter and is_role else key
-            samples[sample][name[len(sample) + 1 :]] = None
-        return next((list(endings) for endings in samples.values() if len(endings) > 1), [])
+    def _sample_with_roles(self, key: str, recurring: set[str]) -> str:
+        """`a` for a.clean, whose ending is a role. A number is none: a.1 and a.2 are two samples."""
+        has_own_labels = self._with_key(key, 0)
+        sample = key
+        for shorter in _shorter_keys(key):
+            ending = key[len(shorter) + 1 :]
+            if ending.partition(".")[0].isdigit():
+                break
+            if _ROLE.fullmatch(ending) or self._with_key(shorter, 0) or (ending in recurring and not has_own_labels):
+                sample = shorter
+        return sample
 
-    def _doubt(self) -> str | None:
-        if endings := self._several_in_a_sample():
-            return (
-                f"a sample has several audio members ({first_few(endings)}), and each counts as an utterance. "
-                f"To count only one of them, set the source's column, as in column: {endings[0]}"
-            )
-        if column := self.source.column:
-            picked = {_sample(split_suffix(name)[0]) for name in self._repeats}
-            if lacking := [sample for sample in self._keys_in_sample if sample not in picked]:
-                return f"column {column} leaves out {counted(len(lacking), 'sample')} without it: {first_few(lacking)}"
-        return None
+    def _refuse_several_in_a_sample(self, shard_name: str) -> None:
+        keys = {name: split_suffix(name)[0] for name in self._repeats}
+        endings = Counter(key[len(shorter) + 1 :] for key in set(keys.values()) for shorter in _shorter_keys(key))
+        recurring = {ending for ending, count in endings.items() if count > 1}
+        samples: dict[str, list[str]] = defaultdict(list)
+        for name, key in keys.items():
+            sample = self._sample_with_roles(key, recurring)
+            samples[sample].append(name[len(sample) + 1 :])
+        for sample, members in samples.items():
+            if len(members) > 1:
+                problem = f"{shard_name}: the sample {sample} has several audio members ({first_few(members)})."
+                remedy = f"Set the source's column to the one that the model gets, as in column: {members[0]}"
+                raise ConfigError(printable(f'{problem} {remedy}, or to "{_EVERY_MEMBER}" to count each.'))
+
+    def _refuse_samples_without(self, column: str, shard_name: str) -> None:
+        picked = {utterance_key(name, column) for name in self._repeats}
+        lacking = [key for key in self._audio_keys if picked.isdisjoint([key, *_shorter_keys(key)])]
+        if lacking:
+            problem = f"{shard_name}: column {column} leaves out the audio of samples without it: {first_few(lacking)}."
+            remedy = f'Add the missing members, or set column: "{column}{_WHERE_PRESENT}" to leave such samples out.'
+            raise ConfigError(printable(f"{problem} {remedy}"))
 
     def check(self, shard_name: str) -> None:
-        """Once every member has been added: raises if none is an utterance, and warns of what may be a mistake."""
+        """Once every member has been added: raises unless each sample with audio gives one utterance."""
         if self.names and not self.utterances:
             audio = [name for name in self.names if split_suffix(name)[1] in AUDIO_SUFFIXES]
             if endings := {printable(name[len(_sample(name)) + 1 :]): None for name in audio}:
@@ -155,6 +164,8 @@ class Contents:
                 )
             suffixes = dict.fromkeys(split_suffix(name)[1] for name in self.names)
             raise BadItem(f"it holds no audio, only members that end in {first_few(suffixes)}")
-        if id(self.source) not in _warned and (doubt := self._doubt()):
-            _warned[id(self.source)] = self.source
-            log.warning("%s: %s.", shard_name, printable(doubt))
+        column = self.source.column
+        if column != _EVERY_MEMBER:
+            self._refuse_several_in_a_sample(shard_name)
+            if column and not column.endswith(_WHERE_PRESENT):
+                self._refuse_samples_without(column, shard_name)

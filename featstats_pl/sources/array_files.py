@@ -1,6 +1,5 @@
 """Files of stored arrays, told apart by their first bytes: npy, npz, torch, safetensors, HDF5 and lilcom."""
 
-import math
 import os
 import zipfile
 import zlib
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import orjson
+import safetensors
 import torch
 
 from featstats_pl.base import limits
@@ -26,7 +25,6 @@ from featstats_pl.sources.tensors import NPY_MAGIC, Axis, as_frames, in_blocks, 
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 _AUDIO_MAGIC = (b"RIFF", b"fLaC", b"OggS", b"NIST", b"ID3")
-_LONGEST_HEADER = 100 << 20  # safetensors' own limit
 _SAFETENSORS_TYPES = {
     "BF16": "<f2",
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
@@ -47,22 +45,25 @@ class Arrays:
     is_bfloat16: Callable[[str], bool] = lambda _: False  # NumPy has none, so it is loaded as float16
     close: Callable[[], None] = lambda: None
 
-    def _choose(self, key: str | None) -> tuple[str, Array]:
+    def choose(self, key: str | None) -> tuple[str, Array]:
+        """(its name, the array). Without a key: the default one, or else the only array."""
         name = key or DEFAULT_KEY
-        if (tensor := self.load(name)) is None:
-            names = self.names()
-            if key or len(names) != 1 or (tensor := self.load(name := names[0])) is None:
-                has = f"has no tensor '{key}'" if key else f"holds {len(names)} tensors"
-                choices = f"Set the source's key to one of: {first_few(names, 20)}"
-                raise BadItem(f"it {has}. {choices if any(names) else 'It names none'}")
+        try:
+            tensor = self.load(name)
+            names = self.names() if tensor is None else []
+            if not key and len(names) == 1:
+                name = names[0]
+                tensor = self.load(name)
+        except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
+            raise _damaged(self.format, error) from None
+        if tensor is None:
+            has = f"has no tensor '{key}'" if key else f"holds {len(names)} tensors"
+            choices = f"Set the source's key to one of: {first_few(names, 20)}"
+            raise BadItem(f"it {has}. {choices if any(names) else 'It names none'}")
         return name, tensor
 
     def frames(self, key: str | None, axis: Axis) -> Iterator[Array]:
-        """Without a key: the default one, or else the only array."""
-        try:
-            name, tensor = self._choose(key)
-        except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
-            raise _damaged(self.format, error) from None
+        name, tensor = self.choose(key)
         widen = self.is_bfloat16(name)  # it is the upper half of a float32
         for block in in_blocks(as_frames(tensor, axis), self.blob):
             yield (block.view("<u2").astype("<u4") << 16).view("<f4") if widen else block
@@ -87,31 +88,27 @@ def decompress(data: bytes) -> Array:
 
 
 def open_safetensors(blob: Blob) -> Arrays:
-    """The library takes longer to open a file than we to sum it."""
+    """From bytes, since it may be an archive's member. `safetensors.numpy` cannot load bfloat16."""
+    _check_size(len(blob))
+    deserialize: Callable[[bytes], Any] = safetensors.deserialize  # it has no annotations
     try:
-        start = 8 + int.from_bytes(blob.read(0, 8), "little")
-        header = orjson.loads(blob.read(8, min(start - 8, _LONGEST_HEADER)))
-        header.pop("__metadata__", None)
-        end = 0
-        for first, stop in sorted(tensor["data_offsets"] for tensor in header.values()):
-            end = stop if first == end else -1
-        if start + end != len(blob):
-            raise ValueError("its tensors do not cover the file")
-    except _DAMAGE as error:
+        tensors = dict(deserialize(blob.read(0, len(blob))))
+    except safetensors.SafetensorError as error:
         raise _damaged("a safetensors", error) from None
+    blob.release()
 
     def load(name: str) -> Array | None:
-        if name not in header:
+        if name not in tensors:
             return None
-        kind, shape, (first, stop) = (header[name][field] for field in ("dtype", "shape", "data_offsets"))
-        if kind not in _SAFETENSORS_TYPES:
-            raise BadItem(f"its tensor is of type {kind}, not one of {', '.join(_SAFETENSORS_TYPES)}")
-        values = np.frombuffer(blob.data[start + first : start + stop], _SAFETENSORS_TYPES[kind])
-        if values.size != math.prod(shape):
-            raise ValueError("the shape does not fit the data")
-        return values.reshape(shape)
+        tensor = tensors[name]
+        if tensor["dtype"] not in _SAFETENSORS_TYPES:
+            raise BadItem(f"its tensor is of type {tensor['dtype']}, not one of {', '.join(_SAFETENSORS_TYPES)}")
+        return np.frombuffer(tensor["data"], _SAFETENSORS_TYPES[tensor["dtype"]]).reshape(tensor["shape"])
 
-    return Arrays("a safetensors", lambda: list(header), load, blob, lambda name: header[name]["dtype"] == "BF16")
+    # The library gives them in another order each time.
+    return Arrays(
+        "a safetensors", lambda: sorted(tensors), load, is_bfloat16=lambda name: tensors[name]["dtype"] == "BF16"
+    )
 
 
 def _open_npz(archive: zipfile.ZipFile) -> Arrays:

@@ -54,7 +54,7 @@ def _text(blob: Blob) -> Array:
     return np.array([row for row in rows if row], np.float64, ndmin=2)
 
 
-def read_matrix(archive: Blob, key: tuple[int, Range, Range], axis: Axis) -> Iterator[Array]:
+def load_matrix(archive: Blob, key: tuple[int, Range, Range]) -> Array:
     """`key` is (offset in bytes, rows, columns)."""
     offset, rows, columns = key
     blob = archive.part(offset)
@@ -69,7 +69,11 @@ def read_matrix(archive: Blob, key: tuple[int, Range, Range], axis: Axis) -> Ite
         raise BadItem("truncated or damaged: the matrix is incomplete") from None
     if (rows and rows[1] >= len(matrix) + _ROW_SLACK) or (columns and columns[1] >= matrix.shape[1]):
         raise BadItem(f"the range lies outside its {len(matrix)} x {matrix.shape[1]} matrix")
-    matrix = matrix[tuple(slice(ends[0], ends[1] + 1) if ends else slice(None) for ends in (rows, columns))]
+    return matrix[tuple(slice(ends[0], ends[1] + 1) if ends else slice(None) for ends in (rows, columns))]
+
+
+def read_matrix(archive: Blob, key: tuple[int, Range, Range], axis: Axis) -> Iterator[Array]:
+    matrix = load_matrix(archive, key)
     if matrix.size:
         yield from in_blocks(as_frames(matrix, axis))
     archive.release()

@@ -1,9 +1,9 @@
 """A source of the config, checked, with its type known and its paths found. Quick, so it runs before any work."""
 
-import logging
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -14,14 +14,13 @@ from featstats_pl.io.fetch import is_command
 from featstats_pl.io.remote import is_url
 from featstats_pl.sources.addresses import needs_front_end, needs_no_front_end
 from featstats_pl.sources.detect import detect_type, manifests_in
-from featstats_pl.sources.entry import DEFAULT_KEY
+from featstats_pl.sources.entry import DEFAULT_KEY, Entry, Request
+from featstats_pl.sources.feature_axis import refuse_unclear_axis
 from featstats_pl.sources.files import data_suffixes
-from featstats_pl.sources.nemo import TARRED_SET
 from featstats_pl.sources.paths import LIST_SUFFIXES, data_among, expand, has_suffix, lies_in, walk
 from featstats_pl.sources.resolver import listed_in
+from featstats_pl.sources.shard import Wanted
 from featstats_pl.sources.table import SOURCES, SourceType
-
-log = logging.getLogger(__name__)
 
 _ARROW_CACHE = re.compile(r"/cache-[0-9a-f_of]+\.arrow$")
 _NUMBERED_SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.(?:arrow|parquet)")
@@ -86,9 +85,22 @@ def _shard_files(places: list[str], kind: SourceType, config: SourceConfig, pass
     return [path for path in files if not _ARROW_CACHE.search(path)] or files
 
 
-def _warn_of_tarred_set(shards: list[str]) -> None:
-    if os.path.exists(manifest := os.path.join(os.path.dirname(shards[0]), TARRED_SET[0])):
-        log.warning("Every member of the shards counts whole. To read what NeMo would, give %s instead.", manifest)
+def _refuse_tarred_set(shards: list[str], key: str) -> None:
+    """NeMo reads only the members that its manifest lists, and only their spans."""
+    for folder in sorted({os.path.dirname(shard) or "." for shard in shards if os.path.isfile(shard)}):
+        if manifests := manifests_in(folder, SOURCES["nemo"]):
+            raise ConfigError(
+                f"{key}: these shards belong to a NeMo tarred set, where {manifests[0]} says what is read. Give the "
+                f"folder {folder} as the path. To count every member whole instead, set type: webdataset."
+            )
+
+
+def _entries(places: list[str], kind: SourceType, request: Request) -> Iterator[Entry]:
+    if kind.files:
+        yield from kind.files(places, request)
+    elif kind.manifest:
+        for place in places:
+            yield from kind.manifest(place, request)
 
 
 def _places(matches: list[str], kind: SourceType, config: SourceConfig) -> list[str]:
@@ -123,9 +135,14 @@ def _locate(config: SourceConfig, stored: bool, key: str) -> Source:
         fetchable = kind.shard or (not kind.stored and kind.files and has_suffix(place, kind.suffixes))
         if (is_url(place) or is_command(place)) and not fetchable:
             raise ConfigError(f"{key}.path: this {name} source must be local, but is {redact(place)}.")
-    shown, passed_over = config.name or redact(first_few(config.path, 1)), Counter[str]()
+    shown = config.name or redact(first_few(config.path, 1))
+    passed_over = Counter[str]()
     if kind.shard:
-        _warn_of_tarred_set(places := _shard_files(places, kind, config, passed_over))
+        places = _shard_files(places, kind, config, passed_over)
+    if name == "webdataset" and not config.type:
+        _refuse_tarred_set(places, key)
+    if stored and "feature_axis" in kind.options and not config.gives_axis:
+        refuse_unclear_axis(_entries(places, kind, Request(config, Wanted(), stored)), config, key)
     return Source(config, shown, name, places, stored, passed_over)
 
 

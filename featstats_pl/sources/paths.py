@@ -1,12 +1,11 @@
 """Finding files: the patterns in a config, and folders."""
 
 import glob
-import logging
 import math
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import PurePath
 
@@ -19,8 +18,6 @@ from featstats_pl.config.source import SourceConfig
 from featstats_pl.io import remote
 from featstats_pl.io.fetch import Command, looks_like_command
 from featstats_pl.io.text import printable
-
-log = logging.getLogger(__name__)
 
 VIDEO_SUFFIXES = tuple(f".{suffix}" for suffix in "mkv mov m4v avi flv wmv mpg mpeg mts m2ts ogv 3gp".split())  # noqa: SIM905
 AUDIO_SUFFIXES = VIDEO_SUFFIXES + tuple(
@@ -76,11 +73,26 @@ def _remote_matches(url: str) -> list[str]:
     return [url]
 
 
+def _refuse_dead_links(paths: Iterable[str]) -> None:
+    """Among paths that are not taken for data. Whatever its name, one may be a folder on a mount that is gone."""
+    for path in paths:
+        if os.path.islink(path) and not os.path.exists(path):
+            raise FeatstatsError(f"{printable(path)} is a link to nothing. Restore what it points to, or remove it.")
+
+
+def _local_matches(pattern: str) -> list[str]:
+    found = glob.glob(pattern, recursive=True)
+    for folders in filter(glob.has_magic, map(str, PurePath(pattern).parents)):
+        on_the_way = set(glob.glob(folders, recursive=True))
+        _refuse_dead_links(sorted(on_the_way.difference(map(os.path.normpath, found))))
+    return sorted(found)
+
+
 def _matches(place: str) -> list[str]:
     if isinstance(place, Command) or os.path.exists(place):
         return [place]
     try:
-        found = _remote_matches(place) if remote.is_url(place) else sorted(glob.glob(place, recursive=True))
+        found = _remote_matches(place) if remote.is_url(place) else _local_matches(place)
     except RecursionError:
         raise FeatstatsError(f"{place}: its folders are too deep for a pattern. Give the folder itself.") from None
     return [path for path in found if not is_companion(path)]
@@ -115,6 +127,7 @@ def data_among(matches: list[str], suffixes: tuple[str, ...]) -> list[str]:
         return matches
     folders = {os.path.normpath(path) for path in matches if os.path.isdir(path)}
     data = [path for path in matches if has_suffix(path, suffixes) or os.path.normpath(path) in folders] or matches
+    _refuse_dead_links(sorted(set(matches).difference(data)))
     return [path for path in data if not folders or folders.isdisjoint(map(str, PurePath(path).parents))]
 
 
@@ -142,13 +155,6 @@ def _children(folder: str, visited: set[tuple[int, int]]) -> tuple[Iterator[os.D
     return (shown[name] for name in sorted(shown)), shown
 
 
-def _name_dead_link(path: str) -> None:
-    problem = f"{printable(path)} is a link to nothing."
-    if not _FILE_SUFFIX.search(path):  # most likely a folder on a mount that is gone
-        raise FeatstatsError(f"{problem} Restore what it points to, or remove it.")
-    log.warning("%s If it stood for a folder of data, that data is not counted.", problem)
-
-
 def walk_with_neighbours(
     folder: str, suffixes: tuple[str, ...], ignore: str | None = None, passed_over: Counter[str] | None = None
 ) -> Iterator[tuple[str, Collection[str]]]:
@@ -163,9 +169,10 @@ def walk_with_neighbours(
                 break
             if child.name.lower().endswith(suffixes):
                 yield child.path, names
-            elif child.is_symlink() and not os.path.exists(child):
-                _name_dead_link(child.path)
-            elif passed_over is not None:
+                continue
+            if child.is_symlink():
+                _refuse_dead_links([child.path])
+            if passed_over is not None:
                 passed_over[printable(os.path.splitext(child.name)[1].lower())] += 1
         else:
             open_folders.pop()

@@ -45,6 +45,7 @@ def _tokenized(codes: Int64, tokenizer: Callable[[Int64], Any]) -> Array:
 @dataclass(eq=False)
 class TokenCounts(Statistic):
     counts: Counter[int] = field(default_factory=Counter)
+    width: int = 0  # of every utterance's codes. 0 if it is not known, or may vary
     _codes: list[Int64] = field(default_factory=list)  # of the utterance that is being seen
     needs_frames: ClassVar[bool] = True
     when_absent: ClassVar[dict[str, Any]] = {"tokens": {}}
@@ -55,10 +56,14 @@ class TokenCounts(Statistic):
 
     def see(self, frames: Array, options: Options) -> None:
         assert options.config.stats.tokens
-        if (column := options.config.stats.tokens.column) >= frames.shape[1]:
+        column = options.config.stats.tokens.column
+        if column >= frames.shape[1]:
             raise FeatstatsError(
                 f"stats.tokens.column is {column}, from 0, but the codes have {frames.shape[1]} columns."
             )
+        sources = options.config.data.sources
+        if not sources or not all(source.gives_axis for source in sources):
+            self.width = frames.shape[1]
         codes = frames[:, column]
         if codes.dtype.kind == "f":
             if not (np.isfinite(codes).all() and abs(codes - np.rint(codes)).max() <= _CODE_ERROR):
@@ -77,11 +82,20 @@ class TokenCounts(Statistic):
         self.counts.update(dict(zip(ids.tolist(), counts.tolist(), strict=True)))
 
     def merge(self, other: "TokenCounts") -> None:
+        if self.width and other.width and self.width != other.width:
+            raise FeatstatsError(
+                f"Codes differ in width: some have {self.width} columns and others {other.width}, so their last axis "
+                "may be time. Set each source's feature_axis to the axis of the codebooks, or for your own loader, "
+                "its layout."
+            )
+        self.width = self.width or other.width
         self.counts.update(other.counts)
 
     def record(self) -> dict[str, Any]:
-        return {"tokens": {str(token): count for token, count in sorted(self.counts.items())}}
+        tokens = {str(token): count for token, count in sorted(self.counts.items())}
+        return {"tokens": tokens, "code_width": self.width} if self.width else {"tokens": tokens}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "TokenCounts":
-        return cls(Counter({int(token): count for token, count in record.get("tokens", {}).items()}))
+        counts = Counter({int(token): count for token, count in record.get("tokens", {}).items()})
+        return cls(counts, record.get("code_width", 0))

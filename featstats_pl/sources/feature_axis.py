@@ -1,0 +1,72 @@
+"""Where a source gives no `feature_axis`, its arrays must show that the last axis holds the features.
+
+They do if two of them are equally wide and differ in the axis before, which is then time. Values cannot show it:
+whitened latents look alike along both axes, and padding gives each time step a mean of its own.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from functools import cache
+from itertools import islice
+
+from featstats_pl.base.arrays import Array
+from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few
+from featstats_pl.config.source import SourceConfig
+from featstats_pl.sources.array_files import open_arrays
+from featstats_pl.sources.entry import Entry
+from featstats_pl.sources.kaldi_matrix import load_matrix
+from featstats_pl.sources.members import File, OpenArchive
+
+_MOST_ARRAYS = 256  # nearly always, the second settles it
+_MOST_CHANNELS = 8192  # a longer axis is time
+
+
+def _load(file: File) -> Array:
+    entry = file.entry
+    if entry.store == "kaldi_matrix":
+        return load_matrix(file.blob(), entry.key)
+    is_default_key = entry.store == "safetensors" and not file.source.key
+    with closing(open_arrays(file)) as arrays:
+        return arrays.choose(None if is_default_key else entry.key)[1]
+
+
+def _first_arrays(entries: Iterable[Entry], source: SourceConfig, stack: ExitStack) -> Iterator[Array]:
+    archive_at = cache(lambda path: stack.enter_context(closing(OpenArchive(path))))
+    for entry in islice(entries, _MOST_ARRAYS):
+        if entry.store == "npy" and entry.key:  # a dump shard, whose list of lengths counts its rows
+            continue
+        with suppress(FeatstatsError):  # reading will name it, or skip it
+            yield _load(File(entry, source, archive_at(entry.path)))
+
+
+def _frames(array: Array) -> int:
+    """How many it has if the last axis holds the features, by the nearest axis that is longer than 1."""
+    return next((size for size in reversed(array.shape[:-1]) if size != 1), 1)
+
+
+def _leaves_a_choice(array: Array) -> bool:
+    if array.ndim < 2 or array.shape[-1] == 1 or not array.size or array.dtype.kind not in "fiub":
+        return False
+    is_embedding = _frames(array) == 1 and array.dtype.kind == "f"
+    return not is_embedding and _frames(array) <= _MOST_CHANNELS
+
+
+def refuse_unclear_axis(entries: Iterable[Entry], source: SourceConfig, key: str) -> None:
+    """`key` leads to the source in the config."""
+    frames_by_width: dict[int, int] = {}
+    unclear: dict[tuple[int, ...], None] = {}
+    with ExitStack() as stack:
+        for array in _first_arrays(entries, source, stack):
+            if array.ndim < 2 or not array.size:
+                continue
+            frames = _frames(array)
+            if frames_by_width.setdefault(array.shape[-1], frames) != frames:
+                return
+            if _leaves_a_choice(array):
+                unclear[array.shape] = None
+    if unclear:
+        raise ConfigError(
+            f"{key}.feature_axis: the shapes of its arrays, {first_few(map(list, unclear), 3)}, do not show that the "
+            "last axis holds the features or codebooks. Set the source's feature_axis: -1 for [time, features], "
+            "0 for [channels, time], or 1 for [1, channels, time]."
+        )
