@@ -140,7 +140,7 @@ def test_a_wrong_layout_is_refused():
     loader = DataLoader(FEATURES, 8, collate_fn=padded)
     with pytest.raises(FeatstatsError, match="layout"):
         compute_stats(loader, layout="BDT")
-    with pytest.raises(FeatstatsError, match="layout is BT"):
+    with pytest.raises(FeatstatsError, match=r"^layout .* is BT"):
         compute_stats(loader, layout="BT", frontend="caiman")
 
 
