@@ -39,7 +39,7 @@ def stored(kind, values):
 
 @pytest.mark.parametrize("kind", [*SAVERS, "npy", "table", "ark"])
 def test_equal_shapes_need_the_axis(kind):
-    values = arrays([(4, 25)] * 3)
+    values = [one + 10 * np.arange(4, dtype="f4")[:, None] for one in arrays([(4, 25)] * 3)]
     path = stored(kind, values)
     for unset in ({}, {"feature_axis": None}):
         with pytest.raises(FeatstatsError, match=r"data\.sources\.0\.feature_axis: .*\[4, 25\]"):
@@ -70,6 +70,11 @@ def test_other_shapes_whose_last_axis_may_be_time(shapes, dtype):
 def test_shapes_that_leave_no_doubt(shapes):
     values = arrays(shapes)
     assert_reads(stored("npy", values), [one.reshape(-1, one.shape[-1]) for one in values], stored=True)
+
+
+def test_kaldis_matrices_of_equal_lengths_are_frames_in_rows():
+    values = [one + np.arange(4, dtype="f4") for one in arrays([(25, 4)] * 3)]
+    assert_reads(stored("ark", values), values, stored=True)
 
 
 def test_a_dump_of_equal_lengths_leaves_no_doubt():

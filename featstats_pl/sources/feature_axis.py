@@ -1,13 +1,16 @@
 """Where a source gives no `feature_axis`, its arrays must show that the last axis holds the features.
 
 They do if two of them are equally wide and differ in the axis before, which is then time. Values cannot show it:
-whitened latents look alike along both axes, and padding gives each time step a mean of its own.
+whitened latents look alike along both axes, and padding gives each time step a mean of its own. Only Kaldi's format
+says that rows are frames, so there it takes values to raise a doubt.
 """
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import cache
 from itertools import islice
+
+import numpy as np
 
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few
@@ -19,6 +22,7 @@ from featstats_pl.sources.members import File, OpenArchive
 
 _MOST_ARRAYS = 256  # nearly always, the second settles it
 _MOST_CHANNELS = 8192  # a longer axis is time
+_CHANNEL_CONTRAST = 3  # loudness alone makes the rows of log-mels differ about as much as their columns
 
 
 def _load(file: File) -> Array:
@@ -51,10 +55,17 @@ def _leaves_a_choice(array: Array) -> bool:
     return not is_embedding and _frames(array) <= _MOST_CHANNELS
 
 
-def refuse_unclear_axis(entries: Iterable[Entry], source: SourceConfig, key: str) -> None:
+def _rows_look_like_frames(total: Array) -> bool:
+    """`total` is the sum of some equal matrices. Loudness evens out in it, and the channels' own means do not."""
+    return total.ndim == 2 and bool(total.mean(axis=1).std() <= _CHANNEL_CONTRAST * total.mean(axis=0).std())
+
+
+def refuse_unclear_axis(entries: Iterable[Entry], source: SourceConfig, key: str, *, is_kaldi: bool) -> None:
     """`key` leads to the source in the config."""
     frames_by_width: dict[int, int] = {}
     unclear: dict[tuple[int, ...], None] = {}
+    total: Array = np.zeros(())
+    trusts_format = is_kaldi
     with ExitStack() as stack:
         for array in _first_arrays(entries, source, stack):
             if array.ndim < 2 or not array.size:
@@ -64,7 +75,10 @@ def refuse_unclear_axis(entries: Iterable[Entry], source: SourceConfig, key: str
                 return
             if _leaves_a_choice(array):
                 unclear[array.shape] = None
-    if unclear:
+                trusts_format &= len(unclear) == 1 and array.dtype.kind == "f"
+                if trusts_format:
+                    total = total + array.astype(np.float64)
+    if unclear and not (trusts_format and _rows_look_like_frames(total)):
         raise ConfigError(
             f"{key}.feature_axis: the shapes of its arrays, {first_few(map(list, unclear), 3)}, do not show that the "
             "last axis holds the features or codebooks. Set the source's feature_axis: -1 for [time, features], "

@@ -142,7 +142,8 @@ def _locate(config: SourceConfig, stored: bool, key: str) -> Source:
     if name == "webdataset" and not config.type:
         _refuse_tarred_set(places, key)
     if stored and "feature_axis" in kind.options and not config.gives_axis:
-        refuse_unclear_axis(_entries(places, kind, Request(config, Wanted(), stored)), config, key)
+        entries = _entries(places, kind, Request(config, Wanted(), stored))
+        refuse_unclear_axis(entries, config, key, is_kaldi=name == "kaldi_features")
     return Source(config, shown, name, places, stored, passed_over)
 
 
