@@ -325,7 +325,7 @@ class Reader:
             reason += " (if its path is relative, the source's root says where that starts)"
         if not self.skip_bad:
             what = place if name in place else f"{name} in {place}"
-            raise FeatstatsError(f"{what}: {reason}. To leave such items out, set data.on_error: skip.") from None
+            raise FeatstatsError(f"{what}: {reason}. Mend or remove such items, or set data.on_error: skip.") from None
         if isinstance(error, Unreadable):
             missing = error.missing_path and printable(error.missing_path)
             return Skip(name, place, reason, "unreadable", missing_path=missing)
