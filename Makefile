@@ -10,6 +10,7 @@ test: .venv/.installed-dev
 	$(BIN)/python -m pytest -n 2 $(PYTEST_ARGS)
 
 test-gpu: .venv/.installed-dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No GPU is visible. make test simulates one.")'
 	$(BIN)/python -m pytest tests/test_gpu.py $(PYTEST_ARGS)
 
 lint: .venv/.installed-dev

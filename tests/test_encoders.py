@@ -1,5 +1,7 @@
 """Hugging Face encoders against transformers' own hidden states."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -167,6 +169,13 @@ def test_a_model_that_lacks_only_its_mask_embedding_is_the_same_in_each_run():
     transformers.AutoConfig.for_model("wav2vec2", **TINY, mask_time_prob=0.05).save_pretrained("tiny")
     first, second = (build_frontend(EncoderOptions(model="tiny", layer=1)).describe() for _ in range(2))
     assert first == second
+
+
+def test_a_model_that_does_not_say_whether_to_normalise_is_refused():
+    save_tiny("hubert")
+    os.remove("tiny/preprocessor_config.json")
+    with pytest.raises(ConfigError, match="do_normalize"):
+        build_frontend(EncoderOptions(model="tiny", layer=1))
 
 
 def test_a_wrong_layer_or_model_is_refused():

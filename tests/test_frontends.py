@@ -74,13 +74,13 @@ def hifigan(samples):
     return np.log(np.maximum(mels, 1e-5)).T
 
 
-def nemo(samples):
-    samples = torch.from_numpy(samples)
+def nemo(samples, rate=RATE, n_fft=512):
+    samples, hop = torch.from_numpy(samples), rate // 100
     emphasized = torch.cat([samples[:1], samples[1:] - 0.97 * samples[:-1]])
-    window = torch.hann_window(400, periodic=False)
-    power = torch.stft(emphasized, 512, 160, 400, window, pad_mode="constant", return_complex=True).abs() ** 2
-    mels = librosa.filters.mel(sr=RATE, n_fft=512, n_mels=80) @ power.numpy()
-    return np.log(mels + 2**-24).T[: len(samples) // 160]
+    window = torch.hann_window(rate // 40, periodic=False)
+    power = torch.stft(emphasized, n_fft, hop, len(window), window, pad_mode="constant", return_complex=True).abs() ** 2
+    mels = librosa.filters.mel(sr=rate, n_fft=n_fft, n_mels=80) @ power.numpy()
+    return np.log(mels + 2**-24).T[: len(samples) // hop]
 
 
 def stacked(frames, count=7, stride=6):
@@ -154,6 +154,8 @@ def test_caiman_and_its_test_oracle_equal_dali(compute):
         ("kaldi", {"window": "hamming", "win_length": 800}, lambda x: kaldi(x, window_type="hamming", frame_length=50)),
         ("kaldi", {"window": "blackman", "f_max": -200}, lambda x: kaldi(x, window_type="blackman", high_freq=-200)),
         ("lhotse", {"sample_rate": 24000}, lambda x: lhotse(x, 24000)),
+        ("nemo", {"sample_rate": 8000}, lambda x: nemo(x, 8000, 256)),
+        ("nemo", {"sample_rate": 8000, "n_fft": 512}, lambda x: nemo(x, 8000, 512)),
         ("espnet", {"win_length": 400, "hop_length": 160}, lambda x: espnet(x, win_length=400, hop_length=160)),
         ("espnet", {"n_fft": 462}, lambda x: espnet(x, n_fft=462)),  # radices 3, 7 and 11
         ("espnet", {"n_fft": 551}, lambda x: espnet(x, n_fft=551)),
@@ -271,6 +273,10 @@ def test_a_config_remembers_whether_it_named_a_resampler(section, named):
     again = Config.model_validate(config.model_dump(exclude_unset=True))
     assert config.frontend.resampler_is_default == again.frontend.resampler_is_default == (not named)
     assert config.frontend.resampler == again.frontend.resampler
+
+
+def test_caiman_keeps_an_fft_of_512_at_a_lower_rate():
+    assert frontend("caiman", sample_rate=8000).options.n_fft == 512
 
 
 def test_caiman_resamples_as_dali_does():

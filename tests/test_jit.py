@@ -1,123 +1,74 @@
-"""Compiled kernels: compiled once, never stale, and right whatever state the cache is in."""
+"""Compiled kernels: kept for later runs, and right whatever state the cache is in."""
 
-import importlib
-import logging
-import multiprocessing
 import os
-import resource
-import sys
+import shutil
 from pathlib import Path
 
 import pytest
+from running import start_python
 from samples import write
 
 from featstats_pl.kernels import jit
 
-KERNEL = """
-from featstats_pl.kernels.jit import compiled
-from toy.helper import scaled
+PROGRAM = """
+import logging
+import os
+import resource
+
+from toy.helper import doubled
+from toy.jit import compiled, seconds_compiling
 
 @compiled
 def kernel(x):
-    return scaled(x) + 1
+    return doubled(x) + 1
+
+logging.basicConfig(format="%(message)s", level=logging.INFO)
+if "FULL" in os.environ:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+assert seconds_compiling() == 0
+print("value", kernel(10))
+seconds = seconds_compiling()
+assert kernel(10) and seconds_compiling() == seconds > 0
 """
 HELPER = """
-from featstats_pl.kernels.jit import compiled
-from toy import constants
+from toy.jit import inner
 
-@compiled
-def scaled(x):
-    return x * constants.FACTOR
+@inner
+def doubled(x):
+    return x * 2
 """
 
 
 @pytest.fixture(autouse=True)
-def toy_package(monkeypatch):
-    monkeypatch.syspath_prepend(os.getcwd())
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(jit.numba.config, "CACHE_DIR", "")
-    for name, source in {"__init__": "", "kernel": KERNEL, "helper": HELPER, "constants": "FACTOR = 2"}.items():
-        write(f"toy/{name}.py", source)
-    jit.numba.njit(lambda: 0)()  # so that the forked processes need not each set Numba up
+def toy_kernels():
+    write("program.py", PROGRAM)
+    write("toy/helper.py", HELPER)
+    shutil.copy(jit.__file__, "toy")
 
 
-def _call(answers, argument, before):
-    said = []
-    handler = logging.Handler()
-    handler.emit = lambda record: said.append(record.getMessage())
-    jit.log.addHandler(handler)
-    jit.log.setLevel(logging.INFO)
-    before()
-    kernel = importlib.import_module("toy.kernel").kernel
-    assert jit.seconds_compiling() == 0
-    value, seconds = kernel(argument), jit.seconds_compiling()
-    assert kernel(argument) == value and jit.seconds_compiling() == seconds > 0
-    answers.put((value, said, sum(made.stats.cache_misses.total() for made in jit._compiling.done[-1:])))
+def run(**env):
+    return start_python("-B", "program.py", env={"NUMBA_CACHE_DIR": "", **env}).wait().ok().said
 
 
-def in_processes(count=1, argument=10, before=lambda: None):
-    """The kernel's value, and the lines logged by all processes. Numba's own count must agree with those."""
-    context = multiprocessing.get_context("fork")
-    answers = context.SimpleQueue()
-    processes = [context.Process(target=_call, args=(answers, argument, before)) for _ in range(count)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    assert [process.exitcode for process in processes] == [0] * count
-    values, said, misses = zip(*(answers.get() for _ in processes), strict=True)
-    assert len(set(values)) == 1 and [len(lines) for lines in said] == list(misses)
-    return values[0], [line for lines in said for line in lines]
+def test_a_kernel_is_reused_until_a_helper_in_another_file_changes():
+    assert run() == "Compiling the kernels for this CPU. Later runs reuse them.\nvalue 21\n"
+    assert run() == "value 21\n"
+    write("toy/helper.py", HELPER.replace("2", "3"))
+    assert "value 31" in run()
 
 
-def cache_files(pattern="*"):
-    return sorted(Path("toy/__pycache__").glob(pattern))
+def test_a_full_disk_or_a_cache_that_is_cut_short_only_costs_time():
+    said = run(FULL="1")
+    assert "value 21" in said and "NUMBA_CACHE_DIR" in said
+    (index,) = Path("__pycache__").glob("*.nbi")
+    index.write_bytes(index.read_bytes()[:30])
+    said = run()
+    assert "value 21" in said and "NUMBA_CACHE_DIR" in said
 
 
-def test_one_of_several_processes_compiles_and_says_so():
-    assert in_processes(4) == (21, ["Compiling the kernel kernel for this CPU. Later runs reuse it."])
-    assert in_processes(2) == (21, [])
-    assert in_processes(argument=0.25)[0] == 1.5
-    assert in_processes() == (21, [])
-
-
-def test_an_edit_to_what_a_helper_imports_is_noticed():
-    assert in_processes()[0] == 21
-    files = len(cache_files())
-    write("toy/constants.py", "FACTOR = 3")
-    assert in_processes()[0] == 31
-    assert len(cache_files()) == files
-    write("toy/unrelated.py", "FACTOR = 4")
-    assert in_processes() == (31, [])
-
-
-def _flip_machine_code(data):
-    at = data.index(b"ELF") + 80 if b"ELF" in data else len(data) // 2
-    return data[:at] + bytes(byte ^ 0xFF for byte in data[at : at + 16]) + data[at + 16 :]
-
-
-@pytest.mark.parametrize(
-    ("pattern", "damage"), [("*.nbc", _flip_machine_code), ("*.nbi", lambda data: data[:30]), ("*", lambda data: b"")]
-)
-def test_a_damaged_cache_is_made_again(pattern, damage):
-    in_processes()
-    for path in cache_files(pattern):
-        path.write_bytes(damage(path.read_bytes()))
-    value, said = in_processes()
-    assert (value, len(said)) == (21, 1)
-    assert in_processes() == (21, [])
-
-
-def test_a_full_disk_only_costs_time():
-    value, said = in_processes(2, before=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)))
-    assert (value, len(said)) == (21, 2)
-    assert in_processes()[0] == 21
-    assert in_processes() == (21, [])
-
-
-def test_without_a_writable_folder_the_remedy_is_given(monkeypatch):
-    blocked = os.path.abspath(write("toy/__pycache__", "a file, so that not even root can write below it"))
-    for name in ("HOME", "XDG_CACHE_HOME"):
-        monkeypatch.setenv(name, blocked)
-    value, (line,) = in_processes()
-    assert value == 21 and "NUMBA_CACHE_DIR" in line
+def test_a_read_only_package_uses_the_home_folder_or_names_the_remedy():
+    blocked = os.path.abspath(write("__pycache__", "a file, so that not even root can write below it"))
+    assert "value 21" in run(XDG_CACHE_HOME=os.path.abspath("home"))
+    assert list(Path("home").rglob("*.nbc"))
+    said = run(HOME=blocked, XDG_CACHE_HOME=blocked)
+    assert "value 21" in said and "NUMBA_CACHE_DIR" in said

@@ -24,8 +24,8 @@ from running import (
 from samples import assert_caiman, write
 
 from featstats_pl.base.errors import ConfigError
+from featstats_pl.cluster.all_reduce import backend_for
 from featstats_pl.cluster.layout import resolve_layout
-from featstats_pl.cluster.ranks import backend_for
 from featstats_pl.config.schema import TrainerConfig
 
 FIT = ("fit", "--config", "stats.yaml")
@@ -113,6 +113,12 @@ def test_a_users_data_module_sees_its_true_place(clips, launcher):
     environments = rank_environments(2) if launcher == "torchrun" else by_srun
     said = together([start_cli(*FIT, env=env) for env in environments]).ok().said
     assert "place 0 0 0 2 2" in said and "place 1 1 0 2 2" in said
+
+
+def test_ranks_that_cannot_connect_name_the_interface_variable(shards):
+    write_config("shard-*.tar")
+    ranks = [start_cli(*FIT, env={**env, "GLOO_SOCKET_IFNAME": "absent0"}) for env in rank_environments(2)]
+    together(ranks).failed(1, "did not meet", "set GLOO_SOCKET_IFNAME")
 
 
 def test_nodes_started_by_hand_each_start_their_own_ranks(shards):

@@ -52,6 +52,8 @@ PADDING = {
     "to a large multiple": lambda x: (padded(x, 512), [frames_of(x.shape[1])]),
     "to 30 s": lambda x: (padded(x, 3000), frames_of(x.shape[1])),
     "to 30 s, with a mask": lambda x: (padded(x, 3000), ~padded(x, 3000)[:, :1].isnan()),
+    "a mask of integers": lambda x: (padded(x), padded(x)[:, 0].isfinite().long()),
+    "a mask of floats, to 30 s": lambda x: (padded(x, 3000), padded(x, 3000)[:, :1].isfinite().float()),
     "in place": lambda x: (padded(x), frames_of(x.zero_().shape[1])),
 }
 
@@ -71,18 +73,46 @@ def test_named_outputs_each_have_their_own_frames(caplog):
     assert_gives(front.for_training(), lambda clip: every_frame(clip).mean(1, keepdims=True), "level")
 
 
-@pytest.mark.parametrize(
-    "second",
-    [lambda x: x.abs().mean(), lambda x: 80, lambda x: loud(x).long(), lambda x: x > 0, lambda x: "text", levels],
-)
-def test_what_is_neither_lengths_nor_a_mask_is_ignored_with_a_warning(second, caplog):
-    assert_gives(frontend(lambda x: (levels(x), second(x))), every_frame)
-    assert "Every frame of ready.Module counts" in caplog.text
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float32])
+def test_a_mask_of_0_and_1_is_a_mask(dtype):
+    assert_gives(frontend(lambda x: (levels(x), loud(x).to(dtype))), loud_frames)
 
 
-def test_a_mask_that_marks_the_padding_gets_a_warning(caplog):
-    frontend(lambda x: (padded(x), padded(x)[:, 0].isnan()))
-    assert "True must mean that a frame counts" in caplog.text
+BESIDE = {
+    "a loss": lambda x: [x.abs().mean()],
+    "a constant": lambda x: [80],
+    "relative lengths": lambda x: [torch.ones(1)],
+    "lengths in samples": lambda x: [x.shape[1]],
+    "a mask of samples": lambda x: [x > 0],
+    "weights": lambda x: [levels(x).mean(1).sigmoid()],
+    "weights that are 1 on noise": lambda x: [torch.where(loud(x), 1, 0.5)],
+    "text": lambda x: ["text"],
+    "a mask in third place": lambda x: [None, loud(x)],
+}
+
+
+@pytest.mark.parametrize("beside", BESIDE)
+def test_what_is_neither_lengths_nor_a_mask_is_refused(beside):
+    with pytest.raises(ConfigError, match="Return the features alone if every frame counts"):
+        frontend(lambda x: (levels(x), *BESIDE[beside](x)))
+
+
+def test_a_mask_that_turns_into_weights_stops_the_pass():
+    front = frontend(lambda x: (levels(x), loud(x) * (1 if x.shape[1] < 40000 else 0.5)))
+    with pytest.raises(ConfigError, match=r"ready\.Module returns a mask with values other than 0 and 1"):
+        front.features(Chunk(np.resize(speech(0), 48000)))
+
+
+@pytest.mark.parametrize("multiple", [2, 16, 3000])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+def test_a_mask_that_marks_the_padding_is_refused(multiple, dtype):
+    with pytest.raises(ConfigError, match="Return mask == 0"):
+        frontend(lambda x: (padded(x, multiple), padded(x, multiple)[:, 0].isnan().to(dtype)))
+
+
+def test_a_mask_may_leave_out_a_warm_up():
+    front = frontend(lambda x: (levels(x), torch.arange(frames_of(x.shape[1])) >= 3))
+    assert_gives(front, lambda clip: every_frame(clip)[3:])
 
 
 @pytest.mark.parametrize("name", ["", "..", "a/b", "stats.json", "-x", "a\n", "parts", "Refused", "findings", "MEL", 3])
@@ -97,6 +127,7 @@ def test_an_output_name_must_be_fit_for_a_folder(name):
         ("ThreeArguments", "only a waveform and perhaps its lengths.*speaker"),
         (lambda x: {"mel": levels(x), "size": torch.ones(1)}, r"'size' as \[1\] for 1 s"),
         (lambda x: levels(x).numpy(), "ndarray in place of a tensor"),
+        (lambda x: {"mel": levels(x), "attention_mask": loud(x).long()}, "would mask nothing"),
         (lambda x: {}, "an empty dict"),
         (lambda x: (levels(x), levels(x) > -9), "whole frames"),
         (lambda x: (levels(x), torch.rand(loud(x).shape) > 0.5), "random values"),
@@ -110,7 +141,7 @@ def test_a_module_that_does_not_fit_is_refused(module, message):
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (lambda x: (levels(x), loud(x)[:, :250]), "needs 298 booleans"),
+        (lambda x: (levels(x), loud(x)[:, :250]), "has 298 frames"),
         (lambda x: {"mel" if x.shape[1] < 40000 else "other": levels(x)}, "its outputs are"),
         (lambda x: levels(x)[:, : 4 if x.shape[1] < 40000 else 3], "have 3 values"),
     ],
@@ -136,7 +167,6 @@ def test_a_ready_module_is_left_as_it_was():
 def test_the_stamp_differs_from_the_first_releases_only_where_fewer_frames_count():
     plain = frontend(levels).code_stamp()
     assert frontend(lambda x: (levels(x), frames_of(x.shape[1]))).code_stamp() == plain
-    assert frontend(lambda x: (levels(x), x.shape[1])).code_stamp() == plain
     assert frontend(lambda x: (levels(x), frames_of(x.shape[1]) // 2 * 2)).code_stamp() != plain
     assert frontend(lambda x: (levels(x), loud(x))).code_stamp() != plain
 

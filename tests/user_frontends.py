@@ -79,3 +79,26 @@ class Speech(torch.nn.Module):
 
     def forward(self, audio):
         return {"bands": levels(audio), "level": (levels(audio).mean(1), loud(audio))}
+
+
+class Spectrum(torch.nn.Module):
+    """Raises on any device for audio that is very short, or `refused` samples long."""
+
+    def __init__(self, refused=None, movable=True):
+        super().__init__()
+        self.refused = refused
+        if movable:
+            self.register_buffer("window", torch.hann_window(400))
+        else:
+            self.window = torch.hann_window(400)
+
+    def forward(self, audio):
+        if audio.shape[1] == self.refused:
+            raise ValueError("not this one")
+        return torch.stft(audio, 400, 160, window=self.window, return_complex=True).abs().add(1e-3).log()
+
+
+class TwoSpectra(Spectrum):
+    def forward(self, audio):
+        spectrum = super().forward(audio)
+        return {"all": spectrum, "low": spectrum[:, :7]}

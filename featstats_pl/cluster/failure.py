@@ -7,6 +7,11 @@ from typing import NamedTuple
 from featstats_pl.base.errors import ConfigError, FeatstatsError
 
 _CONTINUE = "Run the same command to continue."
+GLOO_ADVICE = "If the nodes cannot reach each other by their host names, set GLOO_SOCKET_IFNAME to a network interface."
+
+
+class DeviceFailure(FeatstatsError):
+    """A GPU failed where the CPU does not, so no item is to blame."""
 
 
 class Failure(NamedTuple):
@@ -16,6 +21,8 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, RuntimeError) and isinstance(error.__context__, DeviceFailure):
+            error = error.__context__  # a broken GPU fails again when Lightning tidies up
         if isinstance(error, FeatstatsError):
             return cls(error.exit_status, str(error))
         if isinstance(error, KeyboardInterrupt):
@@ -23,8 +30,7 @@ class Failure(NamedTuple):
         if isinstance(error, OSError):
             return cls(1, f"{error.filename}: {error.strerror}." if error.filename else str(error))
         if is_dead_worker(error):
-            said = str(error).splitlines()[0].strip().rstrip(".")
-            return cls(1, f"{said}. If memory ran out, lower data.num_workers. {_CONTINUE}")
+            return cls(1, f"{first_line(error)}. If memory ran out, lower data.num_workers. {_CONTINUE}")
         trace = "".join(traceback.format_exception(error)).rstrip()
         return cls(1, f"unexpected, in featstats_pl or in your own code.\n{trace}")
 
@@ -40,6 +46,11 @@ class Failure(NamedTuple):
         error = (ConfigError if self.status == ConfigError.exit_status else FeatstatsError)(self.message)
         error.exit_status = self.status
         return error
+
+
+def first_line(error: BaseException) -> str:
+    """Without a full stop."""
+    return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
 
 
 def is_dead_worker(error: BaseException) -> bool:

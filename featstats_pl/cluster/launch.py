@@ -20,6 +20,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.base.processes import end_processes
+from featstats_pl.cluster.failure import GLOO_ADVICE, first_line
 from featstats_pl.cluster.layout import Layout
 
 _MEETING_TIME, _SHORT_MEETING_TIME = timedelta(minutes=15), timedelta(seconds=40)
@@ -165,8 +166,8 @@ def ranks_started(layout: Layout, arguments: list[str]) -> Iterator[None]:
             children = _meet(layout, arguments, stack)
         except RuntimeError as error:
             advice = "Check that every node started." if layout.certain else "In a batch script, start it with srun."
-            said = str(error).splitlines()[0]
-            raise FeatstatsError(f"The {layout.size} ranks did not meet: {said} {advice}") from None
+            message = f"The {layout.size} ranks did not meet: {first_line(error)}. {advice} {GLOO_ADVICE}"
+            raise FeatstatsError(message) from None
         stack.callback(dist.destroy_process_group)
         # webdataset reads these in spawned workers, which have no process group to ask.
         for name, value in {"RANK": layout.rank, "WORLD_SIZE": layout.size}.items():

@@ -8,17 +8,15 @@ from datetime import timedelta
 from functools import lru_cache
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
-from featstats_pl.base.arrays import Float64
 from featstats_pl.base.errors import FeatstatsError
-from featstats_pl.cluster.failure import Failure
+from featstats_pl.cluster.failure import GLOO_ADVICE, Failure, first_line
 from featstats_pl.cluster.lifeline import Lifeline
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(days=20)  # the default group gives up after 30 minutes
+PATIENCE = timedelta(days=20)  # the default group gives up after 30 minutes
 _joined: list["Ranks"] = []
 
 
@@ -56,17 +54,6 @@ class Ranks:
     def on_this_node(self) -> int:
         return self.all_gather(socket.gethostname()).count(socket.gethostname())
 
-    def all_reduce(self, values: Float64, device: torch.device) -> Float64:
-        """The sum over the ranks, taken on their own devices."""
-        if self.size == 1:
-            return values
-        assert self.lifeline is not None
-        # NCCL is not patient, so the ranks first wait for each other here.
-        if backend_for(self.all_gather(_gpu_name(device))) == "gloo":
-            dist.all_reduce(torch.from_numpy(values), group=self.lifeline.group)
-            return values
-        return sum_over_nccl(values, device)
-
     def require_same(self, values: dict[str, Any]) -> None:
         """Ranks that disagree about the work would count some of it twice and some not at all."""
         first, *others = self.all_gather(values)
@@ -78,30 +65,12 @@ class Ranks:
                 )
 
 
-def sum_over_nccl(values: Float64, device: torch.device) -> Float64:
-    with torch.cuda.device(device):
-        group: Any = dist.new_group(backend="nccl")
-        tensor = torch.from_numpy(values).to(device)
-        dist.all_reduce(tensor, group=group)
-        total: Float64 = tensor.cpu().numpy()
-        dist.destroy_process_group(group)
-    return total
-
-
-def _gpu_name(device: torch.device) -> str | None:
-    if device.type != "cuda" or not dist.is_nccl_available():
-        return None
-    return f"{socket.gethostname()} {getattr(torch.cuda.get_device_properties(device), 'uuid', device.index)}"
-
-
-def backend_for(gpus: list[str | None]) -> str:
-    """From every rank's GPU, so that all choose alike. NCCL needs one for each rank."""
-    return "nccl" if None not in gpus and len(set(gpus)) == len(gpus) else "gloo"
-
-
 @lru_cache(maxsize=1)
 def _side_group(world: Any) -> Any:
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    try:
+        return dist.new_group(backend="gloo", timeout=PATIENCE)
+    except RuntimeError as error:
+        raise FeatstatsError(f"The ranks cannot connect: {first_line(error)}. {GLOO_ADVICE}") from None
 
 
 def place_in_group() -> tuple[int, int] | None:

@@ -18,14 +18,9 @@ def _kaldi_sizes(given: Sizes) -> Sizes:
 
 
 def _caiman_sizes(given: Sizes) -> Sizes:
-    sizes = _nemo_sizes(given)
-    overlap = sizes["win_length"] - given.get("hop_length", sizes["hop_length"])
-    return {**sizes, "pad_start": max(0, overlap)}
-
-
-def _nemo_sizes(given: Sizes) -> Sizes:
     sizes = _kaldi_sizes(given)
-    return {**sizes, "n_fft": max(512, sizes["n_fft"])}
+    overlap = sizes["win_length"] - given.get("hop_length", sizes["hop_length"])
+    return {**sizes, "n_fft": max(512, sizes["n_fft"]), "pad_start": max(0, overlap)}
 
 
 def _fixed_sizes(n_fft: int, hop_length: int) -> Callable[[Sizes], Sizes]:
@@ -83,7 +78,7 @@ PRESETS = {
         {"sample_rate": 22050, "edges": "overlap", "spectrum": "magnitude", "f_max": 8000.0, "log_floor": 1e-5},
     ),
     "nemo": Preset(
-        _nemo_sizes,
+        _kaldi_sizes,
         {
             "edges": "zeros",
             "drop_last_frame": True,

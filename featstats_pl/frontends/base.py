@@ -1,14 +1,14 @@
 """What the pipeline needs from a front end."""
 
+import copy
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from featstats_pl.base.arrays import Array, Float32, Int64
+from featstats_pl.base.arrays import Array, Float32
 from featstats_pl.config.frontend import WaveformOptions
 
 UNNAMED = ""  # the output of a front end that has only one
@@ -39,6 +39,7 @@ class FrontEnd(ABC):
     large = False
     batch_samples = 1 << 22  # that a device takes in one step
     device = torch.device("cpu")
+    rounding = 1e-3  # the most, in deviations, by which a sound GPU may move a bin's values on average
     # For the report: each bin's frequency in `hz`, and the `decibels` in one unit of a feature.
     axis: dict[str, Any] | None = None
 
@@ -65,6 +66,20 @@ class FrontEnd(ABC):
         """Move weights and tables to where `features_of_batch` will run."""
         self.device = device
 
+    def copy_on(self, device: torch.device) -> "FrontEnd":
+        """This one stays on the CPU."""
+        other = copy.deepcopy(self)
+        other.to(device)
+        return other
+
+    def at_full_precision(self) -> "FrontEnd":
+        """The same weights without any deliberate rounding, for comparing devices."""
+        return self
+
+    def without_weights(self) -> "FrontEnd":
+        """Enough for `chunks`. A spawned worker would be sent the weights through /dev/shm."""
+        return self
+
     @abstractmethod
     def width(self, output: str = UNNAMED) -> int:
         """D, the values in a frame of that output."""
@@ -86,15 +101,6 @@ def packed(parts: list[torch.Tensor]) -> PackedFrames:
     """Of each chunk's features, [frames, D]."""
     filled = [part for part in parts if len(part)] or parts[:1]
     return PackedFrames(torch.cat(filled) if len(filled) > 1 else filled[0], [len(part) for part in parts])
-
-
-def uploaded(vectors: list[Int64], device: torch.device) -> list[torch.Tensor]:
-    """The vectors on the device, by one copy that the host does not wait for."""
-    sizes = [len(vector) for vector in vectors]
-    staged = torch.empty(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-    np.concatenate(vectors, out=staged.numpy())
-    together = staged.to(device, non_blocking=True)
-    return list(together.split_with_sizes(sizes)) if len(sizes) > 1 else [together]
 
 
 def weights_digest(module: torch.nn.Module) -> str:

@@ -1,7 +1,7 @@
 """A layer of a Hugging Face speech encoder as the front end."""
 
+import copy
 import inspect
-import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,11 +19,10 @@ from featstats_pl.base.errors import ConfigError, first_few
 from featstats_pl.base.imports import optional
 from featstats_pl.base.streams import joined, reblocked
 from featstats_pl.config.frontend import EncoderOptions, LogMelOptions
-from featstats_pl.frontends.base import UNNAMED, Chunk, FeatureBatch, FrontEnd, packed, uploaded, weights_digest
+from featstats_pl.frontends.base import UNNAMED, Chunk, FeatureBatch, FrontEnd, packed, weights_digest
 from featstats_pl.frontends.logmel import LogMel
 from featstats_pl.frontends.padded_groups import Group, padded_groups
-
-log = logging.getLogger(__name__)
+from featstats_pl.frontends.transfers import uploaded
 
 FAIRSEQ_CHUNK_SAMPLES = 1_600_000
 # A group needs about the memory of one such chunk. Beyond so much padding, another call of the model costs less.
@@ -121,6 +120,16 @@ class _Encoder(FrontEnd):
         self.model.to(device)
         self.batched = device.type != "cpu"
 
+    def at_full_precision(self) -> FrontEnd:
+        other = copy.copy(self)
+        other.options = self.options.model_copy(update={"precision": "float32"})
+        return other
+
+    def without_weights(self) -> FrontEnd:
+        other = copy.copy(self)
+        del other.model, other._blocks
+        return other
+
     def width(self, output: str = UNNAMED) -> int:
         return int(self.model.config.hidden_size)
 
@@ -139,8 +148,6 @@ class WaveformEncoder(_Encoder):
         if getattr(model.config, "do_stable_layer_norm", False) and model.config.model_type != "data2vec-audio":
             model.encoder.layer_norm = torch.nn.Identity()  # in these models it follows the last block
         super().__init__(options, model, model.encoder.layers)
-        if preprocessor is None:
-            log.warning("%s has no preprocessor_config.json, so waveforms are not normalised.", options.model)
         self.normalize = bool(getattr(preprocessor, "do_normalize", False))
         self.shortest = 1
         for kernel, stride in zip(model.config.conv_kernel[::-1], model.config.conv_stride[::-1], strict=True):
@@ -266,6 +273,12 @@ def load_encoder(options: EncoderOptions) -> FrontEnd:
     try:
         preprocessor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
     except OSError:
+        if config.model_type != "whisper":
+            raise ConfigError(
+                f"frontend.model: {name} has no readable preprocessor_config.json, which says whether waveforms are "
+                "normalised. Save one in the model's folder, as it was trained: "
+                "transformers.Wav2Vec2FeatureExtractor(do_normalize=...).save_pretrained(folder)."
+            ) from None
         preprocessor = None
     if "sample_rate" not in options.model_fields_set:
         options = options.model_copy(update={"sample_rate": getattr(preprocessor, "sampling_rate", 16000)})

@@ -10,14 +10,23 @@ from featstats_pl.base.arrays import Float32, Int64
 from featstats_pl.base.streams import joined
 from featstats_pl.config.frontend import LogMelOptions
 from featstats_pl.frontends import tables
-from featstats_pl.frontends.base import UNNAMED, Chunk, FeatureBatch, Features, FrontEnd, PackedFrames, uploaded
+from featstats_pl.frontends.base import UNNAMED, Chunk, FeatureBatch, Features, FrontEnd, PackedFrames
 from featstats_pl.frontends.mel_maths import LOGS, MelMaths, whisper_range
 from featstats_pl.frontends.steps import Rows
+from featstats_pl.frontends.transfers import uploaded
 from featstats_pl.kernels.mel import KernelPlan, fft_tables, filter_bands, mel_energies
 
 # Issuing a batch costs the rank the same at any size, so batches are as large as memory comfortably allows.
 _BATCH_SAMPLES = 1 << 25
 _BATCH_FFT_INPUTS = 1 << 27  # the device holds a few float32 arrays of this size
+
+
+def _fft_batch_size(frames: int) -> int:
+    """Rounded up, since cuFFT makes and keeps a plan for each size: 11 sizes up to 2^18, then four in each octave."""
+    if frames <= 1 << 15:
+        return max(1 << 12, 1 << (frames - 1).bit_length())
+    step = 1 << max(15, frames.bit_length() - 3)
+    return -(-frames // step) * step
 
 
 def _runs(starts: Int64, counts: Int64, step: int) -> Int64:
@@ -31,6 +40,7 @@ class LogMel(FrontEnd):
     """With steps after the log, a chunk's context is the range of its frames at which it gives a row."""
 
     options: LogMelOptions
+    rounding = 1e-4
 
     def __init__(self, options: LogMelOptions) -> None:
         self.options = options
@@ -86,9 +96,11 @@ class LogMel(FrontEnd):
         shifts, counts, *rows = uploaded(vectors, samples.device)
         starts = torch.arange(0, total * framing.hop, framing.hop, device=samples.device)
         starts += shifts.repeat_interleave(counts, output_size=total)
+        if samples.is_cuda:
+            starts = torch.nn.functional.pad(starts, (0, _fft_batch_size(total) - total))
         framed = samples.unfold(0, 1 + framing.length, 1).index_select(0, starts)
         lengths = [len(wanted) for wanted in contexts] if maths.has_steps else frames.tolist()
-        return {UNNAMED: PackedFrames(maths.forward(framed, Rows(*rows) if rows else None), lengths)}
+        return {UNNAMED: PackedFrames(maths.forward(framed, Rows(*rows) if rows else None, total), lengths)}
 
     def _rows(self, frames: Int64, contexts: list[Any]) -> list[Int64]:
         """The fields of `Rows` for chunks of so many frames, as far as the options need them."""

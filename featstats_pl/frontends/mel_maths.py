@@ -67,9 +67,15 @@ class MelMaths(nn.Module):
         self.has_steps = len(self.steps.chain) > 0
         self.needs_rows = self.has_steps or options.log == "whisper"
 
-    def forward(self, frames: Tensor, rows: Rows | None) -> Tensor:
-        """[frames, 1 + frame length] to [rows, D]. May overwrite `frames`, whose column 0 precedes each frame."""
-        values: Tensor = LOGS[self.options.log][0](torch, self._energies(frames), self.options.log_floor)
+    def forward(self, frames: Tensor, rows: Rows | None, count: int | None = None) -> Tensor:
+        """[frames, 1 + frame length] to [rows, D]. May overwrite `frames`, whose column 0 precedes each frame.
+
+        With a `count`, the frames beyond it only pad the FFT's batch.
+        """
+        energies = self._energies(frames)
+        if count is not None:
+            energies = energies[:count]
+        values: Tensor = LOGS[self.options.log][0](torch, energies, self.options.log_floor)
         if rows is None:
             return values
         if self.options.log == "whisper":

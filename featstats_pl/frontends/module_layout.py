@@ -12,6 +12,11 @@ from featstats_pl.base.errors import ConfigError
 from featstats_pl.frontends.base import UNNAMED
 
 _LENGTHS_NAME = re.compile(r"(^|_)len(gth)?s?$", re.IGNORECASE)
+_WHAT_TO_RETURN = (
+    "Return the features alone if every frame counts, or else (features, their number of frames) or "
+    "(features, a mask with 0 or 1 for each frame). A module that you cannot edit needs a small one around it."
+)
+_SPARE_FRAMES = 2  # by which a module's own formula for its lengths may overshoot
 _RESERVED_FOLDERS = ("parts", "refused", "findings")
 _LONG_TRIAL_SECONDS = 20
 
@@ -75,9 +80,11 @@ class Output(NamedTuple):
         given = torch.as_tensor(second, device=frames.device)
         if self.counts_by == "lengths":
             return torch.arange(1, len(frames) + 1, device=frames.device) <= given.reshape(())
-        if given.dtype != torch.bool or given.numel() != len(frames):
-            raise ValueError(f"its mask is {given.dtype} {list(given.shape)}, but needs {len(frames)} booleans")
-        return given.reshape(-1)
+        if given.numel() != len(frames):
+            raise ValueError(f"its mask is {list(given.shape)}, but it has {len(frames)} frames")
+        if not _is_zero_or_one(given):
+            raise ConfigError(f"returns a mask with values other than 0 and 1. {_WHAT_TO_RETURN}")
+        return given.reshape(-1).bool()
 
 
 class Layout(NamedTuple):
@@ -98,6 +105,8 @@ def _returned(value: Any) -> Returned:
     features, second = (*value, None, None)[:2] if isinstance(value, tuple | list) else (value, None)
     if not isinstance(features, Tensor):
         raise _Unfit(f"{type(features).__name__} in place of a tensor")
+    if isinstance(value, tuple | list) and any(isinstance(more, Tensor) for more in value[2:]):
+        raise ConfigError(f"returns {len(value)} values, so it is not clear which frames count. {_WHAT_TO_RETURN}")
     return Returned(features, second)
 
 
@@ -150,10 +159,14 @@ def _as_tensor(value: Any) -> Tensor:
         return torch.empty(0)
 
 
+def _is_zero_or_one(values: Tensor) -> bool:
+    return values.dtype == torch.bool or bool(((values == 0) | (values == 1)).all())
+
+
 def _counts_by(short: Returned, long: Returned) -> Literal["lengths", "mask"] | None:
     """Lengths are one whole number that grows with the audio, which a loss or a sample rate is not."""
     few, many = _as_tensor(short.second), _as_tensor(long.second)
-    if few.dtype == torch.bool and few.ndim:
+    if (many.numel() > 1 or (many.dtype == torch.bool and many.ndim)) and _is_zero_or_one(many):
         return "mask"
     return "lengths" if few.numel() == many.numel() == 1 and few % 1 == many % 1 == 0 and few < many else None
 
@@ -172,11 +185,35 @@ def _output(name: str, short: Returned, long: Returned, padded: bool) -> Output:
     if len(axes) != 1:
         shapes = f"{list(short.features.shape)} for 1 s and {list(shape)} for {_LONG_TRIAL_SECONDS if padded else 2} s"
         raise _Unfit(f"'{name}' as {shapes}" if name else shapes)
-    if counts_by == "mask" and (size := _as_tensor(long.second).numel()) != shape[axes[0]]:
-        if size == shape.numel():
-            raise ConfigError("returns a mask of single values. Return one of whole frames, such as mask.all(dim).")
-        counts_by = None
-    return Output(axes[0], shape.numel() // shape[axes[0]], counts_by)
+    output = Output(axes[0], shape.numel() // shape[axes[0]], counts_by)
+    if long.second is not None:
+        _check_second(long, output)
+    return output
+
+
+def _check_second(returned: Returned, output: Output) -> None:
+    """What we cannot read may be the module's way of marking its padding, so it is never passed over."""
+    second = _as_tensor(returned.second)
+    frames = returned.features.shape[output.time_axis]
+    if output.counts_by == "lengths" and int(second) <= frames + _SPARE_FRAMES:
+        return
+    if output.counts_by == "mask" and second.numel() == frames:
+        return
+    if output.counts_by == "mask" and second.numel() == returned.features.numel():
+        raise ConfigError("returns a mask of single values. Return one of whole frames, such as mask.all(dim).")
+    what = f"a tensor {list(second.shape)}" if second.numel() > 1 else repr(returned.second)[:40]
+    raise ConfigError(f"returns {what} beside {frames} frames, which does not say which count. {_WHAT_TO_RETURN}")
+
+
+def _check_no_mask_is_an_output(returned: dict[str, Returned]) -> None:
+    if len(returned) < 2 or any(one.second is not None for one in returned.values()):
+        return
+    for name, one in returned.items():
+        if "mask" in name.lower() and _is_zero_or_one(one.features):
+            raise ConfigError(
+                f"returns '{name}' as an output of its own, so it would mask nothing. Pair it with its features, as in "
+                "{'mel': (features, mask)}, or rename it if you want its statistics."
+            )
 
 
 def _try(module: torch.nn.Module, call: Call, noise: Tensor) -> Layout:
@@ -188,6 +225,7 @@ def _try(module: torch.nn.Module, call: Call, noise: Tensor) -> Layout:
     if padded:
         long = call.run(module, noise.repeat(_LONG_TRIAL_SECONDS // 2))
     outputs = {name: _output(name, short[name], long[name], padded) for name in short}
+    _check_no_mask_is_an_output(long)
     for name, output in outputs.items():
         first, second = short[name], again[name]
         same = first.features.shape == second.features.shape
@@ -203,6 +241,7 @@ def find_layout(module: torch.nn.Module, sample_rate: int) -> Layout:
     """Raises a `ConfigError` whose message follows the module's name."""
     noise = torch.randn(2 * sample_rate, generator=torch.Generator().manual_seed(0), dtype=torch.float32) / 10
     found: Layout | None = None
+    refusal: ConfigError | None = None
     problems: dict[str, Call] = {}
     for call in _calls(module):
         # One that works is bettered only by a module that tells its true lengths when it is given the waveform's.
@@ -210,15 +249,17 @@ def find_layout(module: torch.nn.Module, sample_rate: int) -> Layout:
             continue
         try:
             layout = _try(module, call, noise)
-        except ConfigError:
-            if not found:
-                raise
+        except ConfigError as error:
+            if not found:  # given the waveform's length, it may yet return lengths that we can read
+                refusal = refusal or error
         except _Unfit as error:
             problems.setdefault(f"gave {error}", call)
         except Exception as error:
             problems.setdefault(f"raised {type(error).__name__}: {error}", call)
         else:
             found = layout if not found or layout.selects_frames else found
+    if refusal and not (found and found.selects_frames):
+        raise refusal
     if not found:
         listed = "; ".join(f"for {call} it {problem}" for problem, call in problems.items())
         raise ConfigError(f"must map a waveform to features with one time axis, but {listed}.")

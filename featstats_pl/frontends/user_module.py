@@ -1,7 +1,6 @@
 """The user's own module as the front end."""
 
 import copy
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -14,15 +13,16 @@ from featstats_pl.base.digests import code_stamp, digest
 from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError
 from featstats_pl.base.imports import user_instance
 from featstats_pl.base.streams import joined
+from featstats_pl.cluster.failure import first_line
 from featstats_pl.config.frontend import ModuleOptions
 from featstats_pl.frontends import probe
 from featstats_pl.frontends.base import UNNAMED, Chunk, FeatureBatch, FrontEnd, PackedFrames, packed, weights_digest
 from featstats_pl.frontends.module_layout import find_layout
 
-log = logging.getLogger(__name__)
-
 # A module that raises on less audio than this is taken to say that it is too short for a frame.
 SHORT_SECONDS = 0.25
+# Even on the CPU an error may be the machine's: memory runs out, or the module goes to a GPU of its own accord.
+_OF_THE_MACHINE = re.compile("out of memory|allocate memory|CUDA|cuDNN|cuFFT")
 
 
 class _Frames(NamedTuple):
@@ -78,18 +78,21 @@ class UserModule(FrontEnd):
         self._weights = weights_digest(self.module)
         try:
             self._layout = find_layout(self.module, options.sample_rate)
+            trials = [self._trial(torch.from_numpy(signal)) for signal in probe.signals(options.sample_rate)]
+            more_trials = trials + self._trials_of_odd_sizes()
+            self._refuse_masks_of_padding(more_trials)
         except ConfigError as error:
             raise ConfigError(f"frontend.class_path: {name} {error}") from None
         self.outputs = tuple(self._layout.outputs)
-        trials = [self._trial(torch.from_numpy(signal)) for signal in probe.signals(options.sample_rate)]
         self._probe = {name: [x for trial in trials for x in _summary(trial.get(name))] for name in self.outputs}
-        self._drops_frames = self._may_drop_frames(trials)
-        self._warn_of_doubts(trials)
+        self._drops_frames = self._may_drop_frames(more_trials)
 
     def _run(self, waveform: Tensor) -> dict[str, _Frames]:
         returned, found = self._layout.call.run(self.module, waveform), {}
         if returned.keys() != self._layout.outputs.keys():
-            raise ValueError(f"its outputs are {list(returned)}, but were {list(self.outputs)} in the trial run")
+            raise ValueError(
+                f"its outputs are {list(returned)}, but were {list(self._layout.outputs)} in the trial run"
+            )
         for name, output in self._layout.outputs.items():
             values = output.frames(returned[name].features)
             keeps_all = output.counts_by == "mask" and not self._applies_masks
@@ -100,32 +103,33 @@ class UserModule(FrontEnd):
         """Nothing if it raises: it need not cope with our signals."""
         try:
             return self._run(waveform)
+        except ConfigError:
+            raise
         except Exception:
             return {}
 
-    def _may_drop_frames(self, trials: list[dict[str, _Frames]]) -> bool:
-        """A mask may on any audio. Lengths are tried on sizes that are, and are not, multiples of usual hops."""
-        kinds = {output.counts_by for output in self._layout.outputs.values()}
-        if "mask" in kinds or "lengths" not in kinds:
-            return "mask" in kinds
+    def _trials_of_odd_sizes(self) -> list[dict[str, _Frames]]:
+        """To bring out its padding: on sizes that are, and are not, multiples of usual hops."""
+        if not self._layout.selects_frames:
+            return []
         rate = self.options.sample_rate
         signal = torch.from_numpy(probe.signals(rate)[-1])
         sizes = (rate, 1 << rate.bit_length() - 1, *(rate // 2 + step * (rate // 150 + 1) for step in range(6)))
-        trials = trials + [self._trial(signal[:size]) for size in sizes]
-        return not all(frames.all_count for trial in trials for frames in trial.values())
+        return [self._trial(signal[:size]) for size in sizes]
 
-    def _warn_of_doubts(self, trials: list[dict[str, _Frames]]) -> None:
+    def _may_drop_frames(self, trials: list[dict[str, _Frames]]) -> bool:
+        """A mask may on any audio."""
+        has_mask = any(output.counts_by == "mask" for output in self._layout.outputs.values())
+        return has_mask or not all(frames.all_count for trial in trials for frames in trial.values())
+
+    def _refuse_masks_of_padding(self, trials: list[dict[str, _Frames]]) -> None:
         for name, output in self._layout.outputs.items():
-            whose = f"{self.options.class_path}'s output '{name}'" if name else self.options.class_path
-            masks = [trial[name].counted for trial in trials if trial] if output.counts_by == "mask" else []
-            if not output.counts_by and self._layout.trial[name].second is not None:
-                log.warning(
-                    "Every frame of %s counts: what it returns beside the features is neither their number of frames "
-                    "nor a boolean for each frame.",
-                    whose,
+            masks = [trial[name].counted for trial in trials if trial]
+            if output.counts_by == "mask" and _mark_padding([mask for mask in masks if mask is not None]):
+                raise ConfigError(
+                    "returns a mask that marks the padding, but true or 1 must mean that a frame counts. "
+                    "Return mask == 0 in its place."
                 )
-            elif masks and all(map(_marks_only_the_end, masks)):
-                log.warning("The mask of %s looks like one of padding. True must mean that a frame counts.", whose)
 
     def chunks(self, blocks: Iterable[Float32]) -> Iterator[Chunk]:
         whole = joined(blocks)
@@ -139,9 +143,13 @@ class UserModule(FrontEnd):
     def _of_utterance(self, waveform: Tensor) -> dict[str, _Frames]:
         try:
             return self._run(waveform)
+        except ConfigError as error:
+            raise ConfigError(f"frontend.class_path: {self.options.class_path} {error}") from None
         except (RuntimeError, ValueError, AssertionError, IndexError) as error:
-            if re.search("CUDA|cuDNN|out of memory|allocate memory", str(error)):  # not the utterance's fault
-                raise FeatstatsError(f"{self.options.class_path} failed: {str(error).splitlines()[0]}") from None
+            if not waveform.is_cpu:
+                raise  # only the CPU judges an utterance
+            if _OF_THE_MACHINE.search(str(error)):
+                raise FeatstatsError(f"{self.options.class_path} failed: {first_line(error)}.") from None
             if len(waveform) < SHORT_SECONDS * self.options.sample_rate:
                 return {name: _Frames(waveform.new_empty((0, self.width(name))), None) for name in self.outputs}
             raise BadItem(f"{self.options.class_path} raised {type(error).__name__}: {error}") from None
@@ -155,6 +163,17 @@ class UserModule(FrontEnd):
     def to(self, device: torch.device) -> None:
         super().to(device)
         self.module.to(device)
+
+    def copy_on(self, device: torch.device) -> FrontEnd:
+        other = copy.copy(self)
+        other.module = _private_copy(self.module, self.options.class_path)
+        other.to(device)
+        return other
+
+    def without_weights(self) -> FrontEnd:
+        other = copy.copy(self)
+        del other.module
+        return other
 
     def width(self, output: str = UNNAMED) -> int:
         return self._layout.outputs[output].width
@@ -178,8 +197,10 @@ class UserModule(FrontEnd):
         return " ".join(parts)
 
 
-def _marks_only_the_end(mask: Tensor | None) -> bool:
-    return mask is not None and not mask[:1].any() and bool((mask[1:] >= mask[:-1]).all())
+def _mark_padding(masks: list[Tensor]) -> bool:
+    """True only at the end, and false for a stretch that depends on the audio, which a fixed warm-up would not."""
+    only_ends = all(not mask[:1].any() and bool((mask[1:] >= mask[:-1]).all()) for mask in masks)
+    return only_ends and any(mask.any() for mask in masks) and len({int((~mask).sum()) for mask in masks}) > 1
 
 
 def _summary(frames: _Frames | None) -> probe.Summary:

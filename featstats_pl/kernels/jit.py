@@ -1,101 +1,92 @@
-"""Numba compilation for the few inner loops: on first call, once for all processes, and kept on disk."""
+"""Numba compilation for the few inner loops: on first call, and kept in Numba's cache where there is room for one."""
 
+import hashlib
 import logging
+import mmap
 import os
-import sys
+import pickle
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
-from types import FunctionType
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import llvmlite
 import numba
-import numpy as np
-from numba.core.compiler_lock import global_compiler_lock
-
-from featstats_pl.kernels.jit_cache import CacheEntry, short_digest, sources_digest
+from numba.core import event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 log = logging.getLogger("featstats_pl")
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
-_VERSIONS = sys.version_info[:2], numba.__version__, llvmlite.__version__, np.__version__
+# Numba notices an edit only in a kernel's own file, but kernels also use the helpers in this folder.
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()[:12]
+_kernels: list["_Kernel"] = []
 
 
-@dataclass
-class _Compiling:
-    seconds: float = 0.0
-    depth: int = 0  # a kernel that calls another compiles it on the way
-    done: list[Any] = field(default_factory=list)  # Numba drops machine code with the dispatcher that made it
+class _Kernel:
+    def __init__(self, function: Any) -> None:
+        function.__qualname__ += f"_{_SOURCES}"  # which names its files in the cache
+        self.function = function
+        self.seconds_compiling = 0.0
+        try:
+            self._use(cache=True)
+        except RuntimeError:  # no folder is writable
+            self._use(cache=False)
+        _kernels.append(self)
+
+    def _use(self, *, cache: bool) -> None:
+        self.cached = cache
+        self._dispatcher = numba.njit(cache=cache, **_OPTIONS)(self.function)
+
+    def __call__(self, *arguments: Any) -> Any:
+        started = time.perf_counter()
+        known = len(self._dispatcher.overloads)
+        try:
+            result = self._dispatcher(*arguments)
+        except (OSError, EOFError, pickle.UnpicklingError):  # no kernel raises these: the cache is full or cut short
+            self._use(cache=False)
+            known = 0
+            result = self._dispatcher(*arguments)
+        if len(self._dispatcher.overloads) > known:
+            self.seconds_compiling += time.perf_counter() - started
+        return result
 
 
-_compiling = _Compiling()
-os.register_at_fork(after_in_child=lambda: setattr(_compiling, "seconds", 0.0))
+class _Announcer(event.Listener):  # type: ignore[misc]
+    """Explains the wait, once for a process and the workers forked from it."""
+
+    def __init__(self) -> None:
+        self._said = mmap.mmap(-1, 2)  # shared; a byte for each of the two remarks
+
+    def on_start(self, compiling: Any) -> None:
+        for kernel in _kernels:
+            if kernel.function is compiling.data["dispatcher"].py_func and not self._said[kernel.cached]:
+                self._said[kernel.cached] = 1
+                remedy = "To keep them for later runs, set NUMBA_CACHE_DIR to a new, writable folder with room."
+                log.info(
+                    "Compiling the kernels for this CPU. %s", "Later runs reuse them." if kernel.cached else remedy
+                )
+
+    def on_end(self, compiling: Any) -> None:
+        pass
+
+
+def _forget_seconds() -> None:
+    for kernel in _kernels:
+        kernel.seconds_compiling = 0.0
+
+
+event.register("numba:compile", _Announcer())
+os.register_at_fork(after_in_child=_forget_seconds)
 
 
 def seconds_compiling() -> float:
-    """The time that this process has spent so far on compiling kernels, loading them, or waiting for them."""
-    return _compiling.seconds
-
-
-def _compile(dispatcher: Any, signature: Any, remark: str) -> None:
-    if _compiling.depth == 1:
-        log.info("Compiling the kernel %s for this CPU. %s", dispatcher.__name__.strip("_"), remark)
-    dispatcher.compile(signature)
-
-
-def _load_or_compile(function: Any, signature: Any, name: str) -> Any:
-    """A dispatcher that holds this one signature. Numba names its files after the function, so it gets a copy."""
-    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
-    copy.__qualname__ = name
-    try:
-        cached = numba.njit(cache=True, **_OPTIONS)(copy)
-    except RuntimeError:  # no folder is writable
-        cached = None
-    if cached is not None:
-        entry = CacheEntry(cached.stats.cache_path, name)
-        try:
-            if not entry.is_whole():
-                with entry.locked() as waited:
-                    if not waited and not entry.is_whole():  # if another could not store it, do not queue up to try
-                        entry.clear()
-                        _compile(cached, signature, "Later runs reuse it.")
-                        entry.seal()
-            if entry.is_whole():
-                cached.compile(signature)
-        except OSError as error:
-            log.debug("The cache in %s cannot be used: %s", cached.stats.cache_path, error)
-        if cached.signatures:
-            return cached
-    uncached = numba.njit(**_OPTIONS)(copy)
-    _compile(uncached, signature, "To keep it for later runs, set NUMBA_CACHE_DIR to a writable folder with room.")
-    return uncached
-
-
-def _add_signature(kernel: Any, sources: str, signature: Any) -> Any:
-    """Stands in for `kernel.compile`, which Numba calls with the types of arguments that it has not met."""
-    with global_compiler_lock:
-        if signature not in kernel.overloads:
-            started, _compiling.depth = time.perf_counter(), _compiling.depth + 1
-            try:
-                processor = kernel.targetctx.codegen().magic_tuple()
-                variant = short_digest(f"{[*map(str, signature)]}{processor}{_VERSIONS}".encode())
-                made = _load_or_compile(kernel.py_func, signature, f"{kernel.__name__}.{sources}.{variant}")
-                _compiling.done.append(made)
-                kernel.add_overload(made.overloads[signature])
-            finally:
-                _compiling.depth -= 1
-                _compiling.seconds += 0 if _compiling.depth else time.perf_counter() - started
-        return kernel.overloads[signature].entry_point
+    """The time that this process has spent so far on compiling kernels or loading them."""
+    return sum(kernel.seconds_compiling for kernel in _kernels)
 
 
 def compiled(function: Function) -> Function:
-    """Compile on first call, for the arguments' types. A cache that is full, read-only or damaged only costs time."""
-    kernel = numba.njit(**_OPTIONS)(function)
-    kernel.compile = partial(_add_signature, kernel, sources_digest(function.__module__))
-    return cast(Function, kernel)
+    """For a function that Python calls. A cache that is read-only, full or cut short only costs time."""
+    return cast(Function, _Kernel(function))
 
 
 def inner(function: Function) -> Function:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstats_pl.base.arrays import Float32, Int64
-from featstats_pl.kernels.jit import compiled
+from featstats_pl.kernels.jit import compiled, inner
 from featstats_pl.kernels.lanes import WIDTH, aligned_zeros, load, splat, sqrt, store
 
 ROW = 2 * WIDTH
@@ -55,7 +55,7 @@ def filter_bands(filters: Float32) -> tuple[Int64, Int64, Float32]:
     return starts, ends, np.concatenate([row[a:b] for row, a, b in zip(filters, starts, ends, strict=True)])
 
 
-@compiled
+@inner
 def _transpose(samples: Float32, hop: int, columns: int, tile: Float32) -> None:
     """tile[j, c] = samples[c * hop + j]. One sample position of consecutive frames is then one vector."""
     for column in range(columns):
@@ -64,7 +64,7 @@ def _transpose(samples: Float32, hop: int, columns: int, tile: Float32) -> None:
             tile[np.uintp(j * columns + column)] = stretch[j]
 
 
-@compiled
+@inner
 def _window(tile: Float32, offsets: Int64, plan: KernelPlan, z: Float32) -> None:
     """Fill `z` with windowed frames. offsets[0] finds the sample before each frame, offsets[1:] the frame's own."""
     length, mean = len(plan.window), splat(0.0)
@@ -81,13 +81,13 @@ def _window(tile: Float32, offsets: Int64, plan: KernelPlan, z: Float32) -> None
         store(z, j * WIDTH, splat(0.0))
 
 
-@compiled
+@inner
 def _store_rotated(z: Float32, at: int, re: Any, im: Any, cos: float, sin: float) -> None:
     store(z, at, re * splat(cos) - im * splat(sin))
     store(z, at + WIDTH, re * splat(sin) + im * splat(cos))
 
 
-@compiled
+@inner
 def _radix_4_pass(z: Float32, span: int, cos: Float32, sin: Float32) -> None:
     step, turn = span // 4 * ROW, len(cos) // span
     for j in range(span // 4):
@@ -106,7 +106,7 @@ def _radix_4_pass(z: Float32, span: int, cos: Float32, sin: Float32) -> None:
             _store_rotated(z, d, q_re - s_im, q_im + s_re, cos3, sin3)
 
 
-@compiled
+@inner
 def _any_radix_pass(z: Float32, span: int, radix: int, cos: Float32, sin: Float32, inputs: Float32) -> None:
     n_fft = len(cos)
     step, turn, root = span // radix * ROW, n_fft // span, n_fft // radix
@@ -126,7 +126,7 @@ def _any_radix_pass(z: Float32, span: int, radix: int, cos: Float32, sin: Float3
                 _store_rotated(z, first + k * step, re, im, cos[j * k * turn], sin[j * k * turn])
 
 
-@compiled
+@inner
 def _spectrum(z: Float32, plan: KernelPlan, spectrum: Float32) -> None:
     """Untangle the transforms of the even and the odd samples into the real frame's power or magnitude."""
     half, quarter = len(plan.cos) // 2, splat(0.25)
@@ -145,7 +145,7 @@ def _spectrum(z: Float32, plan: KernelPlan, spectrum: Float32) -> None:
             store(spectrum, k * WIDTH, sqrt(load(spectrum, k * WIDTH) + splat(plan.magnitude_offset)))
 
 
-@compiled
+@inner
 def _filter(spectrum: Float32, plan: KernelPlan, mels: Float32) -> None:
     weight = 0
     for mel in range(len(plan.band_starts)):

@@ -7,72 +7,31 @@ for the step that it has just started.
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.utils.data import get_worker_info
 
-from featstats_pl.base.arrays import Array, Float32
+from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem
-from featstats_pl.data.dataset import NumberedTasks
-from featstats_pl.data.reader import End, Reader, Task, Utterance
-from featstats_pl.frontends.base import Chunk, PackedFrames
+from featstats_pl.cluster.failure import DeviceFailure, first_line
+from featstats_pl.data.reader import End, Task, Utterance
+from featstats_pl.frontends.base import Chunk, FeatureBatch, FrontEnd, PackedFrames
+from featstats_pl.frontends.transfers import downloaded
 from featstats_pl.kernels.jit import seconds_compiling
 from featstats_pl.passes.counting import Counting, Done, TaskCounter, Tick
+from featstats_pl.passes.sample_batches import Packed, Packer
 from featstats_pl.passes.slots import SLOTS_FOR_A_WORKER, Slots
 from featstats_pl.stats.device_sums import BatchSums
-from featstats_pl.stats.sums import ChunkSums
+from featstats_pl.stats.sums import LARGEST, ChunkSums
 
 _SLOW_BATCH_SAMPLES = 1 << 19  # for a model on the CPU, so that progress shows
 _MOST_IN_FLIGHT = 3
 
-
-@dataclass
-class Packed:
-    """Some of a task's events, with its chunks' samples end to end in a slot."""
-
-    number: int  # of its task
-    events: list[Utterance | End | None] = field(default_factory=list)  # None stands for the next chunk
-    sizes: list[int] = field(default_factory=list)
-    contexts: list[Any] = field(default_factory=list)
-    slot: int | None = None
-    oversized: Float32 | None = None  # a chunk that fits no slot comes alone, in the message
-    compiling_seconds: float = 0.0
-
-
-@dataclass(frozen=True)
-class _Packer:
-    """The workers' last stage."""
-
-    slots: Slots
-
-    def __call__(self, reader: Reader, tasks: NumberedTasks) -> Iterator[Packed]:
-        worker = info.id if (info := get_worker_info()) else 0
-        for number, task in tasks:
-            batch, filled, compiling = Packed(number), 0, seconds_compiling()
-            for event in reader.events(task):
-                if not isinstance(event, Chunk):
-                    assert not isinstance(event, dict)
-                    batch.events.append(event)
-                    continue
-                size = len(event.samples)
-                if batch.sizes and filled + size > self.slots.samples:
-                    yield batch
-                    batch, filled = Packed(number), 0
-                if size > self.slots.samples:
-                    batch.oversized = event.samples
-                else:
-                    if batch.slot is None:
-                        batch.slot, memory = self.slots.take(worker)
-                    memory[filled : filled + size] = event.samples
-                filled += size
-                batch.events.append(None)
-                batch.sizes.append(size)
-                batch.contexts.append(event.context)
-            batch.compiling_seconds = seconds_compiling() - compiling
-            yield batch
+_Outputs = Iterator[tuple[str, tuple[Array | None, ChunkSums | None]]]  # of one chunk: (name, (frames, sums))
 
 
 class _Returning(NamedTuple):
@@ -92,22 +51,31 @@ class _Returning(NamedTuple):
 
 class _InFlight(NamedTuple):
     batch: Packed
+    samples: torch.Tensor | None  # kept for the CPU to check a chunk whose features are not finite
     parts: list[dict[str, _Returning] | BadItem]  # one for all its chunks, or after a fault one for each
     arrived: "torch.cuda.Event | None"
     seconds: float
 
 
 class DeviceCounter:
+    """An item is bad only if the CPU finds it so. Any other failure on a GPU ends the pass."""
+
     def __init__(
-        self, counting: Counting, tasks: list[Task], device: torch.device, workers: int, start_method: str | None
+        self, counting: Counting, tasks: list[Task], frontend: FrontEnd, workers: int, start_method: str | None
     ) -> None:
+        """`frontend` is the reader's, or a copy of it on a GPU."""
         assert counting.reader.frontend is not None
-        self.counting, self.frontend, self.tasks, self.device = counting, counting.reader.frontend, tasks, device
-        on_gpu = device.type == "cuda"
-        samples = _SLOW_BATCH_SAMPLES if self.frontend.large and not on_gpu else self.frontend.batch_samples
+        self.counting = counting
+        self.tasks = tasks
+        self.frontend = frontend
+        self.device = frontend.device
+        self.reader_for_workers = replace(counting.reader, frontend=counting.reader.frontend.without_weights())
+        self._on_cpu = counting.reader.frontend
+        on_gpu = self.device.type == "cuda"
+        samples = _SLOW_BATCH_SAMPLES if frontend.large and not on_gpu else frontend.batch_samples
         self._slots = Slots(workers, samples, start_method)
-        self.packer = _Packer(self._slots)
-        self._copy_stream = torch.cuda.Stream(device) if on_gpu else None
+        self.packer = Packer(self._slots)
+        self._copy_stream = torch.cuda.Stream(self.device) if on_gpu else None
         self._copies: deque[tuple[int, torch.cuda.Event]] = deque()  # (slot, the end of the copy from it)
         self._in_flight: deque[_InFlight] = deque()
         self._counters: dict[int, TaskCounter] = {}
@@ -115,14 +83,13 @@ class DeviceCounter:
 
     def step(self, batch: Packed) -> Iterator[Tick | Done]:
         started = time.perf_counter()
-        parts = self.compute(self._on_device(batch), batch.sizes, batch.contexts) if batch.sizes else []
-        arrived = torch.cuda.current_stream(self.device).record_event() if self._copy_stream else None
-        self._in_flight.append(_InFlight(batch, parts, arrived, time.perf_counter() - started))
-        self._give_slots_back(batch.slot)
-        while self._in_flight:
-            oldest = self._in_flight[0].arrived
-            if oldest and len(self._in_flight) <= _MOST_IN_FLIGHT and not oldest.query():
-                return
+        with self._blaming_the_gpu():
+            samples = self._on_device(batch) if batch.sizes else None
+            parts = [] if samples is None else self.compute(samples, batch.sizes, batch.contexts)
+            arrived = torch.cuda.current_stream(self.device).record_event() if self._copy_stream else None
+            self._in_flight.append(_InFlight(batch, samples, parts, arrived, time.perf_counter() - started))
+            self._give_slots_back(batch.slot)
+        while self._in_flight and self._oldest_is_due():
             yield from self._count(self._in_flight.popleft())
 
     def drain(self) -> Iterator[Tick | Done]:
@@ -131,8 +98,30 @@ class DeviceCounter:
 
     def close(self) -> None:
         if self._copy_stream:
-            self._copy_stream.synchronize()
+            with suppress(RuntimeError):  # of a GPU whose failure is already on its way to the user
+                self._copy_stream.synchronize()
         self._slots.close()
+
+    def _oldest_is_due(self) -> bool:
+        arrived = self._in_flight[0].arrived
+        with self._blaming_the_gpu():
+            return not arrived or len(self._in_flight) > _MOST_IN_FLIGHT or bool(arrived.query())
+
+    def _failure(self, what: str) -> DeviceFailure:
+        return DeviceFailure(
+            f"The GPU {self.device} failed: {what}. The audio is not at fault. Run the same command to continue, "
+            "with more free memory or on another GPU, or set data.frontend_on: workers."
+        )
+
+    @contextmanager
+    def _blaming_the_gpu(self) -> Iterator[None]:
+        """Its errors come late, from whichever call next talks to it."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self.device.type != "cuda":
+                raise
+            raise self._failure(first_line(error)) from None
 
     def _on_device(self, batch: Packed) -> torch.Tensor:
         if batch.slot is None:
@@ -162,13 +151,35 @@ class DeviceCounter:
     ) -> list[dict[str, _Returning] | BadItem]:
         """All that the device does for a batch."""
         try:
-            batch = self.frontend.features_of_batch(samples, sizes, contexts)
-        except BadItem as error:
-            if len(sizes) == 1:
-                return [error]
+            return [self._all_returning(self.frontend.features_of_batch(samples, sizes, contexts))]
+        except Exception as error:
+            if self.device.type != "cuda" and not isinstance(error, BadItem):
+                raise
+            problem = error if isinstance(error, BadItem) else first_line(error)  # its traceback holds GPU memory
+        if len(sizes) > 1:
             alone = zip(samples.split(sizes), contexts, strict=True)  # to find whose it is
             return [self.compute(chunk, [len(chunk)], [context])[0] for chunk, context in alone]
-        return [{name: self._returning(frames) for name, frames in batch.items()}]
+        if self.device.type != "cuda" and isinstance(problem, BadItem):
+            return [problem]
+        try:
+            on_cpu = self._on_cpu.features_of_batch(samples.cpu(), sizes, contexts)
+        except BadItem as error:
+            return [error]
+        if any(frames.lengths[0] for frames in on_cpu.values()):
+            raise self._failure(str(problem))
+        return [self._all_returning(on_cpu)]  # too short for a frame
+
+    def _all_returning(self, batch: FeatureBatch) -> dict[str, _Returning]:
+        return {name: self._returning(frames) for name, frames in batch.items()}
+
+    def _check_not_finite_on_cpu_too(self, flight: _InFlight, place: int) -> None:
+        assert flight.samples is not None
+        with self._blaming_the_gpu():
+            samples = flight.samples.split(flight.batch.sizes)[place].cpu().numpy()
+        with suppress(BadItem):
+            features = self._on_cpu.features(Chunk(samples, flight.batch.contexts[place]))
+            if all(map(_is_finite, features.values())):
+                raise self._failure("it gave values that are not finite, and the CPU does not")
 
     def _returning(self, frames: PackedFrames) -> _Returning:
         (values, lengths), counting = frames, self.counting
@@ -178,25 +189,24 @@ class DeviceCounter:
             lengths,
             BatchSums.of(values, filled, counting.subsampled) if filled and counting.of_sums else None,
             # A copy, because on the CPU a front end may give a view of the slot.
-            values.to("cpu", non_blocking=True, copy=True) if counting.needs_frames else None,
+            downloaded(values) if counting.needs_frames else None,
         )
 
     def _count(self, flight: _InFlight) -> Iterator[Tick | Done]:
         started, batch, number = time.perf_counter(), flight.batch, flight.batch.number
         compiling = seconds_compiling()
         if flight.arrived:
-            flight.arrived.synchronize()
+            with self._blaming_the_gpu():
+                flight.arrived.synchronize()
         if number not in self._counters:
             self._counters[number] = TaskCounter(self.counting, number, self.tasks[number])
-        counter, chunks = self._counters[number], _by_chunk(flight.parts)
+        counter = self._counters[number]
+        chunks = enumerate(_by_chunk(flight.parts))
         for event in batch.events:
             if isinstance(event, Utterance):
                 counter.end_utterance(event)
-            elif event is None and isinstance(chunk := next(chunks), BadItem):
-                counter.problem = chunk
             elif event is None:
-                for name, (frames, sums) in chunk:  # type: ignore[union-attr]
-                    counter.add(name, frames, sums)
+                self._add(counter, flight, *next(chunks))
         seconds = self._seconds.pop(number, 0.0) + flight.seconds + time.perf_counter() - started
         seconds -= seconds_compiling() - compiling
         if isinstance(end := batch.events[-1], End):
@@ -205,10 +215,22 @@ class DeviceCounter:
             self._seconds[number] = seconds
             yield from filter(None, [counter.tick()])
 
+    def _add(self, counter: TaskCounter, flight: _InFlight, place: int, outputs: _Outputs | BadItem) -> None:
+        if isinstance(outputs, BadItem):
+            counter.problem = outputs
+            return
+        for name, (frames, sums) in outputs:
+            finite = sums.finite if sums else frames is None or _is_finite(frames)
+            if not finite and self.device.type == "cuda":
+                self._check_not_finite_on_cpu_too(flight, place)
+            counter.add(name, frames, sums)
 
-def _by_chunk(
-    parts: list[dict[str, _Returning] | BadItem],
-) -> Iterator[Iterator[tuple[str, tuple[Array | None, ChunkSums | None]]] | BadItem]:
+
+def _is_finite(values: Array) -> bool:
+    return values.dtype.kind != "f" or bool((abs(values) < np.float64(LARGEST)).all())
+
+
+def _by_chunk(parts: list[dict[str, _Returning] | BadItem]) -> Iterator[_Outputs | BadItem]:
     for part in parts:
         if isinstance(part, BadItem):
             yield part

@@ -14,8 +14,10 @@ from featstats_pl.data.dataset import SharedTasks, SpeechDataset, run_in_workers
 from featstats_pl.data.reader import Task
 from featstats_pl.passes.bottleneck import describe_speed
 from featstats_pl.passes.counting import Counting, Done, Tick, Timing
-from featstats_pl.passes.device import DeviceCounter, Packed
+from featstats_pl.passes.device import DeviceCounter
 from featstats_pl.passes.job import Round, Run, Schedule
+from featstats_pl.passes.placement import place_frontend
+from featstats_pl.passes.sample_batches import Packed
 from featstats_pl.stats.tally import Tally
 
 _STEP_SECONDS = 0.25  # Lightning's own work for a step costs more than taking one message
@@ -57,12 +59,7 @@ class Epoch:
 
     def __init__(self, run: Run, schedule: Schedule) -> None:
         self.run, self.schedule, self.steps, self.timing = run, schedule, 0, Timing()
-        frontend, wish = run.pipeline.frontend, run.job.config.data.frontend_on
-        self.on_device = frontend is not None and (
-            wish == "device" or (wish == "auto" and (run.device.type == "cuda" or frontend.large))
-        )
-        if frontend and self.on_device:
-            frontend.to(run.device)
+        self._placed = place_frontend(run.pipeline.frontend, run.job.config.data.frontend_on, run.device, run.ranks)
         self._counting = Counting.of(run.job.config, run.pipeline.reader, schedule.pieces)
         self._stream, self._ended, self._workers = self._all_rounds(), False, 0
 
@@ -89,10 +86,12 @@ class Epoch:
         run.progress.begin(this.label, sum(task.weight for task in this.tasks) * (1 if this.shared else ranks.size))
         with ExitStack() as stack:
             self._device, last_stage = None, self._counting.in_worker
-            if self.on_device:
-                counter = DeviceCounter(self._counting, self._tasks, run.device, workers, start_method)
+            reader = run.pipeline.reader
+            if self._placed:
+                counter = DeviceCounter(self._counting, self._tasks, self._placed, workers, start_method)
                 self._device, last_stage = stack.enter_context(closing(counter)), counter.packer  # type: ignore[assignment]
-            dataset = SpeechDataset(run.pipeline.reader, SharedTasks(self._tasks, start_method), last_stage)
+                reader = counter.reader_for_workers
+            dataset = SpeechDataset(reader, SharedTasks(self._tasks, start_method), last_stage)
             messages: Any = run_in_workers(dataset, workers, start_method=start_method, in_order=False, pinned=False)
             yield from stack.enter_context(closing(messages))
             self._take(self._device.drain() if self._device else ())
@@ -139,7 +138,7 @@ class Epoch:
             raise FeatstatsError("The Trainer stopped before the data ended, so nothing is written.")
 
     def speed_in_words(self) -> str:
-        return describe_speed(self.run, self.timing, self._workers, on_device=self.on_device)
+        return describe_speed(self.run, self.timing, self._workers, self._placed.device if self._placed else None)
 
     def metrics(self, tally: Tally) -> dict[str, float]:
         seconds = time.perf_counter() - self.run.started

@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 from featstats_pl.base.compat import full_float32
 from featstats_pl.base.errors import ConfigError, FeatstatsError
 from featstats_pl.base.lightning_bases import Callback, LightningModule
+from featstats_pl.cluster.all_reduce import AllReduce
 from featstats_pl.cluster.failure import Failure
 from featstats_pl.cluster.ranks import Ranks, joined_ranks
 from featstats_pl.config.load import ConfigLike, load_config
@@ -22,6 +23,7 @@ from featstats_pl.output.result import Result
 from featstats_pl.passes.epoch import Epoch, Step
 from featstats_pl.passes.job import Job, Run
 from featstats_pl.passes.outcome import judged_result, write_result
+from featstats_pl.passes.placement import rank_device
 from featstats_pl.passes.progress import Progress
 from featstats_pl.passes.provenance import provenance
 from featstats_pl.passes.reduce import reduce_tally
@@ -78,14 +80,16 @@ class StatsModule(LightningModule):
         if ranks.is_first and job.writes:
             enter(claimed(job.folder))
         pipeline, self._pipeline = self._pipeline or Pipeline(job.config), None
-        device = device if device.type == "cuda" else torch.device("cpu")  # MPS has no float64
+        device = enter(rank_device(device))
+        self._all_reduce = AllReduce(ranks, device)
         progress = enter(closing(Progress(ranks, shown)))
         enter(full_float32())
         self.totals, self._result = Tally(), None
         workers, planned = pipeline.workers(ranks.on_this_node()), provenance(job, pipeline)
         self._run = Run(job, pipeline, ranks, device, trainer, progress, self.totals, workers, planned, started)
         self._schedule = enter(closing(schedule_for(self._run)))
-        self._epoch = enter(closing(Epoch(self._run, self._schedule)))
+        with _plain_arithmetic(device):  # it tries the front end
+            self._epoch = enter(closing(Epoch(self._run, self._schedule)))
         ranks.barrier()  # Lightning's own barriers are less patient
 
     def _step(self, batch: Step) -> None:
@@ -94,7 +98,7 @@ class StatsModule(LightningModule):
 
     def _reduce(self) -> None:
         self._epoch.check_finished()
-        reduce_tally(self.totals, self._run.ranks, self._run.device)
+        reduce_tally(self.totals, self._run.ranks, self._all_reduce)
         if rows := self._schedule.rows:
             self._run.result.details = rows.gather(self._run.ranks)
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from featstats_pl.base.arrays import Float32
+from featstats_pl.frontends.transfers import page_lock, page_unlock
 
 # One is filled while the other waits for the rank and is copied, which takes a small part of that time.
 SLOTS_FOR_A_WORKER = 2
@@ -31,7 +32,7 @@ class Slots:
 
     def _map(self) -> None:
         self._memory = np.frombuffer(mmap.mmap(self._descriptor, self._bytes), np.float32).reshape(-1, self.samples)
-        self._page_locked: set[int] = set()
+        self._page_locked: dict[int, bool] = {}  # of the slots that were tried
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_memory": None, "_descriptor": reduction.DupFd(self._descriptor)}
@@ -49,17 +50,16 @@ class Slots:
     def tensor(self, slot: int, size: int, device: torch.device) -> torch.Tensor:
         """On the rank. For a GPU the slot is page-locked when first used, which is after the workers were forked."""
         if device.type == "cuda" and slot not in self._page_locked:
-            memory = self._memory[slot]
-            torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, 0)))
-            self._page_locked.add(slot)
+            self._page_locked[slot] = page_lock(self._memory[slot], device)
         return torch.from_numpy(self._memory[slot, :size])
 
     def give_back(self, slot: int) -> None:
         self._free[slot // SLOTS_FOR_A_WORKER].release()
 
     def close(self) -> None:
-        while self._page_locked:
-            torch.cuda.cudart().cudaHostUnregister(self._memory[self._page_locked.pop()].ctypes.data)
+        for slot, locked in self._page_locked.items():
+            if locked:
+                page_unlock(self._memory[slot])
         if self._descriptor >= 0:
             os.close(self._descriptor)
 

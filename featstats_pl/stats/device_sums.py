@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from featstats_pl.frontends.transfers import downloaded, uploaded
 from featstats_pl.stats.sums import FIRST_SAMPLED, LARGEST, SUBSAMPLE, ChunkSums
 
 
@@ -26,9 +27,7 @@ class BatchSums:
         taken = (counts + (SUBSAMPLE - 1 - FIRST_SAMPLED)) // SUBSAMPLE * subsampled
         ends = taken.cumsum()
         places = np.repeat(starts + FIRST_SAMPLED - (ends - taken) * SUBSAMPLE, taken) + np.arange(ends[-1]) * SUBSAMPLE
-        indices = torch.from_numpy(np.concatenate([counts, starts, places]))
-        indices = indices.pin_memory().to(values.device, non_blocking=True) if values.is_cuda else indices
-        sizes, firsts, sampled = indices.split_with_sizes([len(counts), len(counts), len(places)])
+        sizes, firsts, sampled = uploaded([counts, starts, places], values.device)
 
         def over_chunks(operation: str, of: torch.Tensor) -> torch.Tensor:
             return torch.segment_reduce(of, operation, lengths=sizes, unsafe=True)  # checking would wait for the device
@@ -42,8 +41,7 @@ class BatchSums:
         rows = torch.cat(
             [origins, *sums, over_chunks("min", values), over_chunks("max", values), over_chunks("sum", flat)], 1
         )
-        to_host = (one.to("cpu", non_blocking=True) for one in (rows, values.index_select(0, sampled)))
-        return cls(lengths, ends.tolist(), *to_host)
+        return cls(lengths, ends.tolist(), downloaded(rows), downloaded(values.index_select(0, sampled)))
 
     def chunks(self) -> Iterator[ChunkSums]:
         table, sampled, frames = self.rows.numpy(), self.sampled.numpy(), np.array(self.frames)[:, None]
