@@ -117,8 +117,8 @@ def test_a_users_data_module_sees_its_true_place(clips, launcher):
 
 def test_ranks_that_cannot_connect_name_the_interface_variable(shards):
     write_config("shard-*.tar")
-    ranks = [start_cli(*FIT, env={**env, "GLOO_SOCKET_IFNAME": "absent0"}) for env in rank_environments(2)]
-    together(ranks).failed(1, "did not meet", "set GLOO_SOCKET_IFNAME")
+    env = {**rank_environments(2)[0], "GLOO_SOCKET_IFNAME": "absent0"}
+    start_cli(*FIT, env=env).wait().failed(1, "did not meet", "set GLOO_SOCKET_IFNAME")
 
 
 def test_nodes_started_by_hand_each_start_their_own_ranks(shards):
