@@ -58,8 +58,9 @@ class _Announcer(event.Listener):  # type: ignore[misc]
         self._said = mmap.mmap(-1, 2)  # shared; a byte for each of the two remarks
 
     def on_start(self, compiling: Any) -> None:
+        function = getattr(compiling.data["dispatcher"], "py_func", None)  # other libraries compile too
         for kernel in _kernels:
-            if kernel.function is compiling.data["dispatcher"].py_func and not self._said[kernel.cached]:
+            if kernel.function is function and not self._said[kernel.cached]:
                 self._said[kernel.cached] = 1
                 remedy = "To keep them for later runs, set NUMBA_CACHE_DIR to a new, writable folder with room."
                 log.info(
