@@ -109,8 +109,10 @@ def test_an_utterances_features_do_not_depend_on_its_batch(kind, options):
     for name, found in batch_of(frontend, clips).items():
         np.testing.assert_allclose(found.values, np.concatenate(alone[name]), atol=1e-5 if kind == "whisper" else 1e-6)
     assert len(calls) < len(clips) / 2
-    frontend.to(torch.device("meta"))  # which has no values, so whatever would wait for a GPU raises
-    on_device = batch_of(frontend, clips)["layer3"]
+    copy = frontend.copy_on(torch.device("meta"))  # which has no values, so whatever would wait for a GPU raises
+    on_device = batch_of(copy, clips)["layer3"]
+    assert all(weight.is_cpu for weight in frontend.model.parameters())
+    assert len(list(frontend.without_weights().chunks([clips[0]]))) == 1
     assert on_device.lengths == found.lengths and on_device.values.shape == (sum(found.lengths), frontend.width())
 
 
