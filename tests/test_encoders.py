@@ -1,5 +1,7 @@
 """Hugging Face encoders against transformers' own hidden states."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -107,8 +109,10 @@ def test_an_utterances_features_do_not_depend_on_its_batch(kind, options):
     for name, found in batch_of(frontend, clips).items():
         np.testing.assert_allclose(found.values, np.concatenate(alone[name]), atol=1e-5 if kind == "whisper" else 1e-6)
     assert len(calls) < len(clips) / 2
-    frontend.to(torch.device("meta"))  # which has no values, so whatever would wait for a GPU raises
-    on_device = batch_of(frontend, clips)["layer3"]
+    copy = frontend.copy_on(torch.device("meta"))  # which has no values, so whatever would wait for a GPU raises
+    on_device = batch_of(copy, clips)["layer3"]
+    assert all(weight.is_cpu for weight in frontend.model.parameters())
+    assert len(list(frontend.without_weights().chunks([clips[0]]))) == 1
     assert on_device.lengths == found.lengths and on_device.values.shape == (sum(found.lengths), frontend.width())
 
 
@@ -167,6 +171,13 @@ def test_a_model_that_lacks_only_its_mask_embedding_is_the_same_in_each_run():
     transformers.AutoConfig.for_model("wav2vec2", **TINY, mask_time_prob=0.05).save_pretrained("tiny")
     first, second = (build_frontend(EncoderOptions(model="tiny", layer=1)).describe() for _ in range(2))
     assert first == second
+
+
+def test_a_model_that_does_not_say_whether_to_normalise_is_refused():
+    save_tiny("hubert")
+    os.remove("tiny/preprocessor_config.json")
+    with pytest.raises(ConfigError, match="do_normalize"):
+        build_frontend(EncoderOptions(model="tiny", layer=1))
 
 
 def test_a_wrong_layer_or_model_is_refused():
