@@ -60,7 +60,7 @@ def report(bench: Bench) -> None:
 def _worker(pipeline: Pipeline) -> np.ndarray:
     """(reading and decoding to float samples, all that a worker does for a device)."""
     reader = pipeline.reader
-    counter = DeviceCounter(Counting.of(pipeline.config, reader), [], torch.device("cpu"), 0, None)
+    counter = DeviceCounter(Counting.of(pipeline.config, reader), [], reader.frontend, 0, None)
 
     def decode(task: Task) -> None:
         for item in task.shard.items(reader.wanted):

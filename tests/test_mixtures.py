@@ -78,7 +78,7 @@ def test_a_sample_of_a_mixture_stands_for_the_mixture(sampling):
 
 def test_a_covariance_that_is_too_wide_is_refused():
     np.save("wide.npy", np.ones((2, 1025), np.float32))
-    write_config("wide.npy", frontend=None, stats={"covariance": True})
+    write_config({"path": "wide.npy", "feature_axis": -1}, frontend=None, stats={"covariance": True})
     fit().failed(2, "stats.covariance", "1,024")
 
 

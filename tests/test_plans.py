@@ -89,7 +89,7 @@ def test_the_output_folder_is_left_out_unless_it_is_the_source():
     for path in ("arrays", "arrays/**/*.npy", "arrays/*"):
         assert_reads(path, FEATURES, stored=True, ignore="arrays/out", type="npy" if "*" in path else None)
     for path in ("arrays/out", "arrays/out/*.npy"):
-        assert_reads(path, FEATURES[:1], stored=True, ignore="./arrays/out/", type="npy")
+        assert_reads(path, FEATURES[:1], stored=True, ignore="./arrays/out/", type="npy", feature_axis=-1)
 
 
 def test_a_folder_gives_transcripts_and_counts_what_it_passes_over():

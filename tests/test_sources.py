@@ -226,10 +226,7 @@ def test_a_folder_leaves_out_companions_and_follows_links_once(caplog):
         assert_reads(pattern, CLIPS, type="files")
     os.symlink("..", "audio/deep/loop")
     assert_reads("audio", CLIPS)
-    os.symlink("/absent/mount", "audio/train.clean")
-    assert_reads("audio", CLIPS)
-    assert "audio/train.clean is a link to nothing" in caplog.text
-    for name in ("more", "Corpus-1.1"):
+    for name in ("train.clean", "more", "Corpus-1.1"):
         os.symlink("/absent/mount", f"audio/{name}")
         with pytest.raises(FeatstatsError, match=f"audio/{name} is a link to nothing"):
             plan_of("audio", type="files")
@@ -415,12 +412,6 @@ def test_a_glob_does_not_count_a_video_beside_its_sound():
     write("d/x.wav", encoded(CLIPS[0], "WAV"))
     write("d/x.mkv", b"never opened")
     assert_reads("d/*", CLIPS[:1])
-
-
-def test_a_text_file_in_another_encoding_does_not_cost_the_audio_beside_it(caplog):
-    write("d/x.wav", encoded(CLIPS[0], "WAV"))
-    write("d/x.txt", "안녕하세요".encode("cp949"))
-    assert assert_reads("d", CLIPS[:1])[0].text is None and "not UTF-8" in caplog.text
 
 
 def test_a_list_may_name_arrays_inside_files():

@@ -21,7 +21,8 @@ from featstats_pl.stats.tally import Tally
 from featstats_pl.stats.tokens import TokenCounts
 from featstats_pl.stats.utterances import UtteranceRows
 
-OPTIONS = Options(SimpleNamespace(stats=SimpleNamespace(tokens=SimpleNamespace(column=0, tokenizer=None))), None)
+TOKENS = SimpleNamespace(column=0, tokenizer=None)
+OPTIONS = Options(SimpleNamespace(stats=SimpleNamespace(tokens=TOKENS), data=SimpleNamespace(sources=[])), None)
 
 
 def tally_of(utterances, generator):

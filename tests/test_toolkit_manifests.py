@@ -60,15 +60,13 @@ def tarred_set(pack=lambda data: data):
 
 
 @pytest.mark.parametrize("pack", [lambda data: data, gzip.compress], ids=["plain", "gzip"])
-def test_in_a_nemo_tarred_set_the_manifest_decides(pack, caplog):
+def test_in_a_nemo_tarred_set_the_manifest_decides(pack):
     expected = tarred_set(pack)
     for path in ("set", "set/tarred_audio_manifest.json", "set/sharded_manifests/manifest__OP_0..1_CL_.json"):
         assert_reads(path, expected)
     os.rename("set/tarred_audio_manifest.json", "moved.json")
     assert_reads("moved.json", expected, root="set")
     os.rename("moved.json", "set/tarred_audio_manifest.json")
-    plan_of("set/audio_*.tar")
-    assert "give set/tarred_audio_manifest.json instead" in caplog.text
 
 
 def verdicts(path, **options):

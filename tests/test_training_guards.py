@@ -77,6 +77,6 @@ def test_wrong_durations_are_named_where_they_set_the_mixture():
 def test_stored_features_of_two_widths_are_refused_and_never_broadcast(widths):
     for number, width in enumerate(widths):
         np.save(f"{number}.npy", np.ones((5 + number, width), np.float32))
-    configure("*.npy", frontend=None, batch_size=2)
+    configure({"path": "*.npy", "feature_axis": -1}, frontend=None, batch_size=2)
     with pytest.raises(FeatstatsError, match=r"differ in width: .*0\.npy has .* but .*1\.npy"):
         list(data_module().train_dataloader())

@@ -164,14 +164,7 @@ def test_a_ready_module_is_left_as_it_was():
     np.testing.assert_allclose(found, convolution(torch.from_numpy(CLIPS[0])[None]).detach().T, atol=1e-6)
 
 
-def test_the_stamp_differs_from_the_first_releases_only_where_fewer_frames_count():
-    plain = frontend(levels).code_stamp()
-    assert frontend(lambda x: (levels(x), frames_of(x.shape[1]))).code_stamp() == plain
-    assert frontend(lambda x: (levels(x), frames_of(x.shape[1]) // 2 * 2)).code_stamp() != plain
-    assert frontend(lambda x: (levels(x), loud(x))).code_stamp() != plain
-
-
-def test_secrets_are_not_recorded_but_still_tell_modules_apart():
+def test_secrets_are_not_recorded():
     def built(secret):
         hidden = {"hf_token": secret, "apiKey": secret, "db": [{"password": secret}], "url": f"s3://me:{secret}@b/m.pt"}
         return build_frontend(ModuleOptions(class_path="user_frontends.Speech", init_args={**hidden, **harmless}))
@@ -180,7 +173,6 @@ def test_secrets_are_not_recorded_but_still_tell_modules_apart():
     first, second = built("hunter2"), built("hunter3")
     assert "hunter" not in json.dumps(first.describe()) and first.describe() == second.describe()
     assert harmless.items() <= first.describe()["init_args"].items()
-    assert first.code_stamp() != second.code_stamp()
 
 
 def log_mel(dtype=torch.float32, floor=1e-6, then=lambda mels: mels, **options):

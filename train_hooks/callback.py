@@ -137,8 +137,7 @@ class StatsCallback(Callback):
         if stored.command != FOREIGN and not changes:
             changes, certain = data_changes(stored, job, pipeline, ranks, (str(folder), "training"))
         if not changes and not certain:
-            # With a front end of its own, since the pass moves that to the device.
-            changes = list(sample_problems(stored, job, Pipeline(pipeline.config), run_pass))
+            changes = list(sample_problems(stored, job, pipeline, run_pass))
         if not changes:
             return stored
 

@@ -129,6 +129,11 @@ class Features(nn.Module):
             raise ValueError(
                 f"waveforms must be floats [B, samples], but are {waveforms.dtype} {list(waveforms.shape)}."
             )
+        if waveforms.element_size() < 4:
+            raise ValueError(
+                f"waveforms were rounded to {waveforms.dtype}, whose noise the statistics do not know. Give float32: "
+                "in Lightning, use a mixed precision such as bf16-mixed, or let the loader compute the features."
+            )
         if lengths is None:
             lengths = torch.full(waveforms.shape[:1], waveforms.shape[1], device=waveforms.device)
         lengths = frame_counts(waveforms[..., None], lengths).long()

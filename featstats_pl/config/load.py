@@ -167,7 +167,7 @@ def recorded_config(config: Config) -> dict[str, Any]:
 def as_yaml(config: Config) -> str:
     document = config.model_dump()
     for key in ("sources", "val_sources", "test_sources", "predict_sources"):
-        document["data"][key] = [source.model_dump(exclude_defaults=True) for source in getattr(config.data, key)]
+        document["data"][key] = [source.model_dump(exclude_unset=True) for source in getattr(config.data, key)]
     shown = redact_values(document)
     if left_out := list(_changed_keys(document, shown)):
         shown[LEFT_OUT] = left_out

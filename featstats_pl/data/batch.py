@@ -9,6 +9,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from featstats_pl.data.reader import Example
 from featstats_pl.frontends.base import UNNAMED
+from featstats_pl.frontends.transfers import pinned_if_possible
 from featstats_pl.stats.tally import check_widths
 
 
@@ -38,7 +39,7 @@ class Batch(NamedTuple):
         return {name: [row.get(name) for row in rows] for name in (rows[0] if rows else ())}
 
     def pin_memory(self) -> "Batch":
-        features, lengths = apply_to_collection([self.features, self.lengths], torch.Tensor, torch.Tensor.pin_memory)
+        features, lengths = apply_to_collection([self.features, self.lengths], torch.Tensor, pinned_if_possible)
         return self._replace(features=features, lengths=lengths)
 
 

@@ -44,6 +44,7 @@ class FrontEnd(ABC):
     axis: dict[str, Any] | None = None
 
     outputs: tuple[str, ...] = (UNNAMED,)
+    selects_frames = False  # with lengths or a mask
 
     @abstractmethod
     def chunks(self, blocks: Iterable[Float32]) -> Iterator[Chunk]:

@@ -35,14 +35,19 @@ def page_unlock(memory: Array) -> None:
     torch.cuda.cudart().cudaHostUnregister(memory.ctypes.data)
 
 
+def pinned_if_possible(values: torch.Tensor) -> torch.Tensor:
+    try:
+        return values.pin_memory()
+    except RuntimeError:
+        _say_once_that_locking_failed()
+        return values
+
+
 def uploaded(vectors: list[Int64], device: torch.device) -> list[torch.Tensor]:
     """The vectors on the device, by one copy."""
     staged = torch.from_numpy(np.concatenate(vectors, dtype=np.int64))
     if device.type == "cuda":
-        try:
-            staged = staged.pin_memory()
-        except RuntimeError:
-            _say_once_that_locking_failed()
+        staged = pinned_if_possible(staged)
     together = staged.to(device, non_blocking=True)
     return list(together.split_with_sizes([len(vector) for vector in vectors]))
 

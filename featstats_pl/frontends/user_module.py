@@ -78,13 +78,12 @@ class UserModule(FrontEnd):
         try:
             self._layout = find_layout(self.module, options.sample_rate)
             trials = [self._trial(torch.from_numpy(signal)) for signal in probe.signals(options.sample_rate)]
-            more_trials = trials + self._trials_of_odd_sizes()
-            self._refuse_masks_of_padding(more_trials)
+            self._refuse_masks_of_padding(trials + self._trials_of_odd_sizes())
         except ConfigError as error:
             raise ConfigError(f"frontend.class_path: {name} {error}") from None
         self.outputs = tuple(self._layout.outputs)
         self._probe = {name: [x for trial in trials for x in _summary(trial.get(name))] for name in self.outputs}
-        self._drops_frames = self._may_drop_frames(more_trials)
+        self.selects_frames = self._layout.selects_frames
 
     def _run(self, waveform: Tensor) -> dict[str, _Frames]:
         returned, found = self._layout.call.run(self.module, waveform), {}
@@ -115,11 +114,6 @@ class UserModule(FrontEnd):
         signal = torch.from_numpy(probe.signals(rate)[-1])
         sizes = (rate, 1 << rate.bit_length() - 1, *(rate // 2 + step * (rate // 150 + 1) for step in range(6)))
         return [self._trial(signal[:size]) for size in sizes]
-
-    def _may_drop_frames(self, trials: list[dict[str, _Frames]]) -> bool:
-        """A mask may on any audio."""
-        has_mask = any(output.counts_by == "mask" for output in self._layout.outputs.values())
-        return has_mask or not all(frames.all_count for trial in trials for frames in trial.values())
 
     def _refuse_masks_of_padding(self, trials: list[dict[str, _Frames]]) -> None:
         for name, output in self._layout.outputs.items():

@@ -52,6 +52,8 @@ def earlier_input_changes(stored: Result, pipeline: Pipeline) -> tuple[list[str]
         )
     if not found and version == 2 and then["v2"].get("labels", now["v2"]["labels"]) != now["v2"]["labels"]:
         found.append(f"utterances have another {stored.settings['group_by']} now")
+    if version == 1 and pipeline.frontend and pipeline.frontend.selects_frames:
+        found.append("an earlier release counted the frames that your module's lengths or mask leave out")
     if not code_is_unchanged(pipeline, written):
         found.append("your code, or a file that it uses, is newer than they are")
     return [*found, *_miscounts(stored)], None not in unchanged.values()

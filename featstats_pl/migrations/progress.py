@@ -59,6 +59,8 @@ def _frontend_codes(pipeline: Pipeline) -> Iterator[Any]:
     code, arguments = pipeline.user_code["frontend"]
     source = _source_of(code)
     yield source and ast.unparse(ast.parse(source)), digest(arguments), _code_stamp(None, arguments)
+    if frontend.selects_frames:  # version 1 counted them all
+        return
     rate = frontend.options.sample_rate
     noise = torch.randn(2 * rate, generator=torch.Generator().manual_seed(0), dtype=torch.float32)[:rate] / 10
     with suppress(BadItem):

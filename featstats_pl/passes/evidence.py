@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from featstats_pl.base.arrays import Array
 from featstats_pl.data.pipeline import Pipeline
@@ -56,8 +55,6 @@ def add_pictures(whole: Result, pipeline: Pipeline) -> None:
                     for row, one in enumerate(ids)
                     if one == name
                 ]
-    if reader.frontend:
-        reader.frontend.to(torch.device("cpu"))
     deadline = time.monotonic() + _MOST_SECONDS
     with open(whole.details.files[0][0], "ab") as file:
         for (output, name), found in places.items():

@@ -135,7 +135,7 @@ def _locate(config: SourceConfig, stored: bool, key: str) -> Source:
         fetchable = kind.shard or (not kind.stored and kind.files and has_suffix(place, kind.suffixes))
         if (is_url(place) or is_command(place)) and not fetchable:
             raise ConfigError(f"{key}.path: this {name} source must be local, but is {redact(place)}.")
-    shown = config.name or redact(first_few(config.path, 1))
+    shown = config.name or first_few(map(redact, config.path), 1)
     passed_over = Counter[str]()
     if kind.shard:
         places = _shard_files(places, kind, config, passed_over)

@@ -22,6 +22,7 @@ from featstats_pl.io.remote import is_url
 from featstats_pl.io.stretches import CHANGED, cut, is_local_file, is_worth_cutting, local_version
 from featstats_pl.sources.row_groups import Groups, RowFile, arrow, open_rows
 from featstats_pl.sources.shard import SPEAKER_FIELDS, TEXT_FIELDS, FileShard, Item, Wanted, first_field
+from featstats_pl.sources.transcripts import decoded
 
 _RATE_FIELDS = ("sampling_rate", "sample_rate", "sr")
 _MOST_CHANNELS = 64
@@ -84,6 +85,17 @@ def _declared_rate(schema: Any, column: str) -> Any:
     return None
 
 
+def _transcript(row: dict[str, Any]) -> tuple[str | None, str | None]:
+    """(the text, why it cannot be read)."""
+    found = next((row[name] for name in TEXT_FIELDS if row.get(name) is not None), None)
+    if not isinstance(found, bytes):
+        return None if found is None else str(found), None
+    try:
+        return decoded(found), None
+    except UnicodeError:
+        return None, "its transcript is not UTF-8 or UTF-16 text"
+
+
 @dataclass
 class _Cell:
     """One row's audio: its bytes, its samples, or a path that starts at `folder`."""
@@ -91,6 +103,7 @@ class _Cell:
     parts: dict[str, Any]
     rate: Any
     folder: str
+    problem: str | None = None  # makes it a bad item
 
     @property
     def _is_decoded(self) -> bool:
@@ -114,6 +127,8 @@ class _Cell:
         return _decoded_audio(self.parts["array"], self.rate)
 
     def open(self) -> Audio:
+        if self.problem:
+            raise BadItem(self.problem)
         return self._decoded if self._is_decoded else open_audio(self._encoded)
 
     def digest(self) -> bytes:
@@ -207,7 +222,7 @@ class ParquetShard(FileShard):
                     rates = (record.get(name) for record in (parts, row) for name in _RATE_FIELDS)
                     rate = next((rate for rate in rates if rate is not None), declared_rate)
                     cell = _Cell(parts, rate, folder)
-                    text = first_field(row, TEXT_FIELDS)
+                    text, cell.problem = _transcript(row)
                     yield Item(
                         position,
                         redact(first_field(row, ("id",)) or first_field(parts, ("path",)) or f"row {position}"),

@@ -182,11 +182,3 @@ def walk(
     folder: str, suffixes: tuple[str, ...], ignore: str | None = None, passed_over: Counter[str] | None = None
 ) -> Iterator[str]:
     return (path for path, _ in walk_with_neighbours(folder, suffixes, ignore, passed_over))
-
-
-def time_of_change(path: str) -> int:
-    """0 where there is no such file."""
-    try:
-        return os.stat(path).st_mtime_ns
-    except (OSError, ValueError):
-        return 0
