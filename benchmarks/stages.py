@@ -16,12 +16,13 @@ import torch
 import featstats_pl
 from benchmarks.corpus import corpus, made_once
 from benchmarks.measure import Bench, header, row
-from featstats_pl.audio.waveform import AudioFacts, waveform_blocks
+from featstats_pl.audio.stream import AudioFacts
+from featstats_pl.audio.waveform import waveform_blocks
 from featstats_pl.config.load import load_config
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.data.reader import Task
-from featstats_pl.passes.counting import Counting
-from featstats_pl.passes.device import DeviceCounter
+from featstats_pl.passes.counting.device import DeviceCounter
+from featstats_pl.passes.counting.task_counter import Counting
 from featstats_pl.passes.epoch import Epoch, Step
 
 HOURS = 2

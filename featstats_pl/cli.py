@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from featstats_pl import __version__
-from featstats_pl.base.redact import redact_message
+from featstats_pl.base.redaction.secrets import redact_message
+from featstats_pl.base.version import __version__
 
 
 def _part(text: str) -> tuple[int, int]:

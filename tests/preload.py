@@ -9,7 +9,8 @@ import soundfile
 import torchaudio  # noqa: F401
 
 from featstats_pl.audio.decode import open_audio
-from featstats_pl.audio.waveform import AudioFacts, waveform_blocks
+from featstats_pl.audio.stream import AudioFacts
+from featstats_pl.audio.waveform import waveform_blocks
 from featstats_pl.config.load import load_config
 from featstats_pl.frontends.build import build_frontend
 from featstats_pl.io.blob import Blob

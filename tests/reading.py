@@ -8,7 +8,7 @@ from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.blob import Blob
 from featstats_pl.sources.locate import locate
 from featstats_pl.sources.plan import make_plan
-from featstats_pl.sources.shard import Wanted
+from featstats_pl.sources.shard import NeededLabels
 
 
 def samples_of(audio):
@@ -23,7 +23,7 @@ def decoded(data):
 
 
 def plan_of(path, *, stored=False, field=None, wanted=None, ignore=None, **options):
-    wanted = wanted or Wanted(text=True, field=field)
+    wanted = wanted or NeededLabels(text=True, field=field)
     return make_plan(locate([SourceConfig(path=path, **options)], stored=stored), wanted, ignore=ignore), wanted
 
 

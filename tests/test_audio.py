@@ -13,8 +13,8 @@ from samples import encoded, ffmpeg_encoded, long_speech, speech, write
 from featstats_pl.audio.decode import open_audio
 from featstats_pl.audio.pcm import open_headerless
 from featstats_pl.audio.recording import Recording
-from featstats_pl.audio.stream import Audio
-from featstats_pl.audio.waveform import AudioFacts, waveform_blocks
+from featstats_pl.audio.stream import Audio, AudioFacts
+from featstats_pl.audio.waveform import waveform_blocks
 from featstats_pl.base import limits
 from featstats_pl.base.errors import BadItem
 from featstats_pl.config.source import SourceConfig

@@ -12,7 +12,7 @@ from samples import write
 
 from featstats_pl.base.documents import as_document
 from featstats_pl.base.errors import ConfigError
-from featstats_pl.base.redact import without_secrets
+from featstats_pl.base.redaction.secrets import without_secrets
 from featstats_pl.config.load import TRAINING_ARGUMENTS, as_yaml, load_config
 from featstats_pl.config.schema import TrainerConfig
 

@@ -216,7 +216,7 @@ if __name__ == "__main__":
     os.register_at_fork(after_in_child=all_but_the_first_wait)
     sys.exit(main(sys.argv[1:]))
 else:
-    import featstats_pl.data.dataset
+    import featstats_pl.data.workers
 
     all_but_the_first_wait()
 """

@@ -18,8 +18,8 @@ from user_code import Energies
 from featstats_pl import FeatstatsError, compute_stats
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.config.schema import Config, DataConfig
-from featstats_pl.sources.loaders.module import describe_instance, loader_of_instance
-from featstats_pl.sources.loaders.shard import loader_shard
+from featstats_pl.user_loaders.module import describe_instance, loader_of_instance
+from featstats_pl.user_loaders.shard import loader_shard
 
 ELEVEN = FEATURES[:11]
 CONFIG = Config.model_validate({"data": {"batch": {"layout": "BTD"}}})

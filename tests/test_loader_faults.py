@@ -14,7 +14,7 @@ from user_code import Clips, collate
 from featstats_pl import FeatstatsError, compute_stats
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.config.schema import DataConfig
-from featstats_pl.sources.loaders.module import loader_of_instance
+from featstats_pl.user_loaders.module import loader_of_instance
 
 
 def of_features(loader, **options):

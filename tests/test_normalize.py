@@ -12,7 +12,7 @@ from test_foreign_statistics import write_formats
 from test_formats import FRAMES, result_of
 
 from featstats_pl import FeatstatsError
-from featstats_pl.stats.moments import Groups
+from featstats_pl.stats.mean_and_variance import Groups
 from train_hooks import Normalize
 
 MEAN, VAR, LENGTHS = np.array([1.0, -2.0, 3.0]), np.array([4.0, 0.25, 9.0]), torch.tensor([5, 3, 2])

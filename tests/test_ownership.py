@@ -13,10 +13,10 @@ from samples import encoded, speech, write
 from test_formats import FRAMES, result_of
 
 from featstats_pl import FeatstatsError, Result
+from featstats_pl.output.folder.verify import file_problems
 from featstats_pl.output.formats.table import FORMATS
 from featstats_pl.output.reference import load_statistics
-from featstats_pl.output.verify import file_problems
-from featstats_pl.stats.moments import Groups
+from featstats_pl.stats.mean_and_variance import Groups
 
 
 def test_another_tools_files_stop_a_run_before_it_reads(clips):

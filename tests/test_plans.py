@@ -19,7 +19,7 @@ from featstats_pl.base import limits
 from featstats_pl.base.errors import BadItem, FeatstatsError
 from featstats_pl.io import text
 from featstats_pl.sources import plan
-from featstats_pl.sources.shard import Wanted
+from featstats_pl.sources.shard import NeededLabels
 
 
 def outlines(path, **options):
@@ -36,21 +36,21 @@ def kaldi_segments(order=range(4)):
 
 def test_labels_change_the_outline_only_where_the_run_goes_by_them():
     path = kaldi_segments()
-    plain, grouped = outlines(path, wanted=Wanted()), outlines(path, wanted=Wanted(field="speaker"))
-    filtered = outlines(path, wanted=Wanted(text_length=True))
+    plain, grouped = outlines(path, wanted=NeededLabels()), outlines(path, wanted=NeededLabels(field="speaker"))
+    filtered = outlines(path, wanted=NeededLabels(text_length=True))
     write("data/utt2spk", "".join(f"s{n} other\n" for n in range(4)))
     write("data/text", "s0 a much longer transcript\n")
-    assert outlines(path, wanted=Wanted(text=True, fields=("lang",))) == plain
-    assert outlines(path, wanted=Wanted(field="speaker")) != grouped
-    assert outlines(path, wanted=Wanted(text_length=True)) != filtered
+    assert outlines(path, wanted=NeededLabels(text=True, fields=("lang",))) == plain
+    assert outlines(path, wanted=NeededLabels(field="speaker")) != grouped
+    assert outlines(path, wanted=NeededLabels(text_length=True)) != filtered
 
 
 def test_fields_reach_the_items_and_no_key():
     write("a.json", json_lines({"audio_filepath": "a.wav", "offset": n, "lang": f"utt2lang{n}"} for n in range(4)))
     for path in (kaldi_segments(), "a.json"):
-        made, wanted = plan_of(path, wanted=Wanted(fields=("lang", "absent")))
+        made, wanted = plan_of(path, wanted=NeededLabels(fields=("lang", "absent")))
         assert [item.fields for item in made.shards[0].items(wanted)] == [{"lang": f"utt2lang{n}"} for n in range(4)]
-        assert made.shards[0].key == plan_of(path, wanted=Wanted())[0].shards[0].key
+        assert made.shards[0].key == plan_of(path, wanted=NeededLabels())[0].shards[0].key
 
 
 def test_sorting_a_manifest_changes_its_order_alone():

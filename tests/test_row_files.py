@@ -11,7 +11,7 @@ from samples import write
 from test_shards import CLIPS, A, B, C, shard_of, verdicts
 
 from featstats_pl.base.errors import BadItem, ConfigError
-from featstats_pl.sources.shard import Wanted
+from featstats_pl.sources.shard import NeededLabels
 
 CONTAINERS = ["parquet", "stream", "file", "compressed file"]
 
@@ -49,7 +49,7 @@ def test_each_way_to_hold_audio(container, kind):
     rows = [{**ROWS[kind](n), "text": "é" * n, "snr": n / 2} for n in range(3)]
     items = assert_reads(write("set/a.arrow", table_bytes(container, rows)), CLIPS)
     assert [item.text for item in items] == ["", "é", "éé"]
-    found = shard_of("set/a.arrow").items(Wanted(fields=("snr", "absent")), [2, 1])
+    found = shard_of("set/a.arrow").items(NeededLabels(fields=("snr", "absent")), [2, 1])
     assert [(item.position, item.fields, item.open().sample_rate) for item in found] == [
         (1, {"snr": 0.5}, 16000),
         (2, {"snr": 1.0}, 16000),
@@ -69,7 +69,7 @@ def test_a_row_that_is_not_sound_is_a_bad_item():
     cells = [None, {"array": [1]}, {"array": [1], "sampling_rate": 3}, {"array": [1 << 20], "sampling_rate": 8000}]
     cells.append({"path": "touch ran |"})
     found = verdicts(
-        shard_of(write("a.parquet", table_bytes("parquet", [{"audio": cell} for cell in cells]))), Wanted()
+        shard_of(write("a.parquet", table_bytes("parquet", [{"audio": cell} for cell in cells]))), NeededLabels()
     )
     for reason, words in zip(
         found.values(), ["no audio", "sampling_rate", "rate of 3", "16 bits", "No such"], strict=True
@@ -86,4 +86,4 @@ def test_no_cut_passes_for_whole(container):
     for damaged in [data[:size] for size in range(0, len(data), 4)] + [data * 2] * (container == "stream"):
         write("a.arrow", damaged)
         with pytest.raises(BadItem):
-            list(shard.items(Wanted()))
+            list(shard.items(NeededLabels()))

@@ -10,7 +10,7 @@ from running import cli, fit, skipped, stats, write_config
 from samples import write
 
 from featstats_pl import FeatstatsError
-from featstats_pl.base.redact import redact, redact_message, without_secrets
+from featstats_pl.base.redaction.secrets import redact, redact_message, without_secrets
 from featstats_pl.config.load import load_config
 
 URLS = [

@@ -15,7 +15,7 @@ from samples import encoded, speech, tar_bytes, write
 
 from featstats_pl.base.errors import BadItem, ConfigError
 from featstats_pl.sources import webdataset
-from featstats_pl.sources.shard import Wanted
+from featstats_pl.sources.shard import NeededLabels
 
 CLIPS = [speech(number)[:4000] for number in range(3)]
 A, B, C = map(encoded, CLIPS)
@@ -69,7 +69,7 @@ def test_each_clip_gets_its_own_transcript(packing, layout):
     assert [item.text for item in items] == ["one", "two", "three"]
     shard = shard_of("a.tar")
     for position, text in enumerate(["one", "two", "three"]):
-        for item in shard.items(Wanted(text=True), [position]):
+        for item in shard.items(NeededLabels(text=True), [position]):
             assert (item.position, item.id, item.text) == (position, items[position].id, text)
             np.testing.assert_array_equal(samples_of(item.open()), CLIPS[position])
         assert item.position == position
@@ -91,7 +91,9 @@ def verdicts(shard, wanted, positions=None):
 
 
 @pytest.mark.parametrize("positions", [None, range(5)])
-@pytest.mark.parametrize("wanted", [Wanted(), Wanted(text=True), Wanted(text_length=True), Wanted(fields=("x",))])
+@pytest.mark.parametrize(
+    "wanted", [NeededLabels(), NeededLabels(text=True), NeededLabels(text_length=True), NeededLabels(fields=("x",))]
+)
 @pytest.mark.parametrize("packing", ["tar", "gzip", "zip"])
 def test_an_item_is_judged_alike_whatever_is_wanted(packing, wanted, positions):
     members = [("a.flac", A), ("a.txt", "café".encode("latin-1")), ("b.flac", A), ("b.json", b"{broken")]
@@ -110,10 +112,10 @@ def test_the_pass_reads_a_stream_once_and_still_names_a_late_broken_transcript(m
     monkeypatch.setattr(webdataset, "MOST_WAITING_BYTES", 1)
     shard = shard_of("pipe:echo >> runs; cat a.tar", type="webdataset", allow_pipes=True)
     write("a.tar", tar_bytes(PLAIN[::2]))
-    assert len(verdicts(shard, Wanted())) == 3 and os.path.getsize("runs") == 1
+    assert len(verdicts(shard, NeededLabels())) == 3 and os.path.getsize("runs") == 1
     write("a.tar", tar_bytes([*PLAIN[::2], ("a.txt", b"\xe9t\xe9")]))
     with pytest.raises(BadItem, match=r"a\.txt is not valid"):
-        verdicts(shard, Wanted())
+        verdicts(shard, NeededLabels())
 
 
 @pytest.mark.parametrize("packing", ["tar", "gzip"])
@@ -121,7 +123,7 @@ def test_fields_and_groups_come_from_the_json(packing):
     records = [("a.json", b'{"speaker_id": 7, "snr": 1.5}'), ("b.meta.json", b'{"speaker": "x"}')]
     shard = shard_of(write("a.tar", PACKINGS[packing](PLAIN + records)))
     for positions in (None, range(3)):
-        items = list(shard.items(Wanted(field="speaker", fields=("speaker", "snr")), positions))
+        items = list(shard.items(NeededLabels(field="speaker", fields=("speaker", "snr")), positions))
         assert [item.fields for item in items] == [{"speaker": "7", "snr": 1.5}, {"speaker": "x"}, {}]
         assert [item.group for item in items] == ["7", "x", None]
 
@@ -160,7 +162,7 @@ def test_several_audio_members_need_a_column(packing, names):
     path = write("a.tar", PACKINGS[packing]([(name, A) for name in names.split()]))
     for positions in (None, [0]):
         with pytest.raises(ConfigError, match="Set the source's column"):
-            verdicts(shard_of(path), Wanted(), positions)
+            verdicts(shard_of(path), NeededLabels(), positions)
     assert len(read_source(path, column="*")) == len(names.split())
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from featstats_pl.audio.waveform import AudioFacts
+from featstats_pl.audio.stream import AudioFacts
 from featstats_pl.base.errors import BadItem
 from featstats_pl.output.encoding import decode, encode
 from featstats_pl.stats.covariance import Covariance
 from featstats_pl.stats.device_sums import BatchSums
-from featstats_pl.stats.moments import Groups, MeanAndVariance
+from featstats_pl.stats.mean_and_variance import Groups, MeanAndVariance
 from featstats_pl.stats.profile import Profile
 from featstats_pl.stats.statistic import Options, SummedBatch
 from featstats_pl.stats.sums import FrameSums

@@ -18,7 +18,7 @@ from featstats_pl.audio.decode import open_audio
 from featstats_pl.base.errors import BadItem, Unreadable
 from featstats_pl.io import stretches
 from featstats_pl.io.blob import Blob
-from featstats_pl.sources.shard import Wanted
+from featstats_pl.sources.shard import NeededLabels
 
 CLIPS = [speech(number)[number : 8000 + number] for number in range(40)]
 AUDIO = [(f"u{number}.wav", encoded(clip, "WAV")) for number, clip in enumerate(CLIPS)]
@@ -48,7 +48,7 @@ def test_stretches_cover_the_file_and_each_reads_only_itself(kind):
     in_worker = pickle.loads(pickle.dumps(shard))
     for positions, size in found:
         read, before = [], psutil.Process().io_counters().read_chars
-        for item in in_worker.items(Wanted(text=True), positions):
+        for item in in_worker.items(NeededLabels(text=True), positions):
             np.testing.assert_array_equal(samples_of(item.open()), CLIPS[item.position])
             read.append((item.position, item.text))
         assert read == [(position, str(position)) for position in positions] and item.progress == 1
@@ -61,14 +61,14 @@ def test_a_file_that_changes_between_stretches_is_not_read_by_its_old_index(kind
     positions, _ = shard.stretches()[1]
     os.utime(shard.place, (1, 1))
     with pytest.raises(Unreadable, match="changed"):
-        list(shard.items(Wanted(), positions))
+        list(shard.items(NeededLabels(), positions))
 
 
 def test_links_reach_into_other_stretches():
     links = [("x.wav", (tarfile.LNKTYPE, "u1.wav")), ("x.txt", (tarfile.SYMTYPE, "u2.txt"))]
     shard = shard_of(write("a.tar", tar_bytes([*TEXTS, *AUDIO, *links, ("y.wav", (tarfile.SYMTYPE, "gone.wav"))])))
     assert shard.stretches()[-1][0].stop == 42
-    items = shard.items(Wanted(text=True), [40, 41])
+    items = shard.items(NeededLabels(text=True), [40, 41])
     item = next(items)
     assert item.text == "2"
     np.testing.assert_array_equal(samples_of(item.open()), CLIPS[1])
@@ -79,7 +79,7 @@ def test_links_reach_into_other_stretches():
 def test_damage_inside_a_zip_costs_one_item():
     data = bytearray(LARGE["zip"]())
     data[data.index(b"u20.wav") + 500] ^= 1
-    items = shard_of(write("a.zip", bytes(data))).items(Wanted(), [20, 21])
+    items = shard_of(write("a.zip", bytes(data))).items(NeededLabels(), [20, 21])
     with pytest.raises(BadItem, match="damaged"):
         next(items).open()
     assert next(items).open().length == 8000
@@ -91,7 +91,7 @@ def test_a_cut_file_has_none(kind):
     os.truncate(shard.place, os.path.getsize(shard.place) * 3 // 4)
     assert shard.stretches() == []
     with pytest.raises(BadItem):
-        list(shard.items(Wanted()))
+        list(shard.items(NeededLabels()))
 
 
 def test_nor_has_a_small_file_or_a_stream():
@@ -105,7 +105,7 @@ def test_nor_has_a_small_file_or_a_stream():
         write("a.arrow", table_bytes("stream", with_dictionary)),
     ):
         assert shard_of(path).stretches() == []
-        assert [item.position for item in shard_of(path).items(Wanted(), [7])] == [7]
+        assert [item.position for item in shard_of(path).items(NeededLabels(), [7])] == [7]
     assert shard_of(f"pipe:cat {write('a.tar', LARGE['tar']())}", allow_pipes=True).stretches() == []
 
 

@@ -9,7 +9,7 @@ from samples import encoded, write
 from test_sources import CLIPS, FEATURES, TALK, json_lines
 
 from featstats_pl.base.errors import FeatstatsError
-from featstats_pl.sources.shard import Wanted
+from featstats_pl.sources.shard import NeededLabels
 
 
 def clips_in(folder, suffix="wav"):
@@ -85,7 +85,7 @@ def test_wenet_rounds_its_times_down():
 def test_hugging_face_metadata_gives_any_column_as_a_label():
     clips_in("set/data")
     path = write("set/metadata.jsonl", json_lines({"file_name": f"data/{n}.wav", "Age": n} for n in range(3)))
-    items = assert_reads(path, CLIPS, wanted=Wanted(field="age", fields=("Age", "absent")))
+    items = assert_reads(path, CLIPS, wanted=NeededLabels(field="age", fields=("Age", "absent")))
     assert [(item.group, item.fields) for item in items] == [(str(n), {"Age": n}) for n in range(3)]
 
 

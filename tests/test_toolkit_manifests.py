@@ -14,7 +14,7 @@ from samples import encoded, ffmpeg_encoded, tar_bytes, write
 from test_sources import CLIPS, FEATURES, TALK, json_lines, lhotse_features
 
 from featstats_pl.base.errors import BadItem, FeatstatsError
-from featstats_pl.sources.shard import Wanted
+from featstats_pl.sources.shard import NeededLabels
 
 STEREO = np.stack(CLIPS[:2], 1)
 
@@ -128,7 +128,7 @@ def test_espnet_gives_each_channel_a_file():
         read_source(write("other/wav.scp", "u1 l.wav short.wav\n"))
 
 
-@pytest.mark.parametrize("wanted", [Wanted(), Wanted(text_length=True), Wanted(text=True)])
+@pytest.mark.parametrize("wanted", [NeededLabels(), NeededLabels(text_length=True), NeededLabels(text=True)])
 def test_a_transcript_that_is_not_utf_8_makes_its_item_bad_for_every_run(wanted):
     good, bad = "café".encode(), "café".encode("latin-1")
     for number, text in enumerate((good, bad)):

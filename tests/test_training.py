@@ -14,7 +14,7 @@ from samples import assert_moments, caiman_features, encoded, long_speech, speec
 from featstats_pl import AudioDataModule, FeatstatsError
 from featstats_pl.config.frontend import WaveformOptions
 from featstats_pl.config.training import Augment
-from featstats_pl.data.augment import Augmentation
+from featstats_pl.data.training.augment import Augmentation
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 

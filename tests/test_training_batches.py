@@ -12,7 +12,7 @@ from samples import RATE, write
 from training_runs import configure, data_module, names, write_archives, write_manifest
 
 from featstats_pl import FeatstatsError
-from featstats_pl.data.packing import Layout
+from featstats_pl.data.training.batching import BatchLayout
 from featstats_pl.sources.webdataset import ArchiveShard
 
 
@@ -29,7 +29,7 @@ def test_clips_of_1_to_12_seconds_are_planned_into_full_batches_with_little_padd
     seconds = np.random.default_rng(0).uniform(1, 12, 3000)
     lines = (json.dumps({"audio_filepath": f"{n}.wav", "duration": one}) for n, one in enumerate(seconds))
     configure(write("unread.jsonl", "\n".join(lines)), batch_duration=cap, augment=augment)
-    epochs, layout = data_module().train_dataloader().epochs, Layout(ranks, 1, None, cap)
+    epochs, layout = data_module().train_dataloader().epochs, BatchLayout(ranks, 1, None, cap)
     for epoch in range(5):
         draws, packed = epochs.plan(epoch, epochs.continued(epoch, (), layout))
         assert {len(of_rank) for of_rank in packed.batches} == {epochs.steps(layout)}

@@ -15,7 +15,7 @@ from running import Running, rank_environments, together
 from training_runs import QUIET, configure, data_module, marks, names, noting_model, write_archives, write_manifest
 
 from featstats_pl import FeatstatsError
-from featstats_pl.data.augment import Augmentation
+from featstats_pl.data.training.augment import Augmentation
 
 AUGMENTED = {"frontend": {"preset": "caiman", "dither": 1e-3}, "augment": {"speed": {}}}
 

@@ -18,15 +18,15 @@ from featstats_pl.frontends.identity import frontend_record, refuse_other_fronte
 from featstats_pl.output.findings import findings
 from featstats_pl.output.identity import frontend_differences
 from featstats_pl.output.reference import FOREIGN, chosen_moments, holds_statistics, load_statistics
-from featstats_pl.output.result import FORMAT_VERSION, Result
+from featstats_pl.output.result import FORMAT_VERSION, StoredResult
 from featstats_pl.output.summary import finding_lines
 from featstats_pl.passes.check import RunPass, as_stored, data_changes, sample_problems
 from featstats_pl.passes.job import GivenLoader, Job
 from featstats_pl.passes.module import StatsModule
 from featstats_pl.passes.provenance import frontend_provenance, provenance
-from featstats_pl.sources.loaders.module import describe_instance, loader_of_instance
 from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.tally import Tally
+from featstats_pl.user_loaders.module import describe_instance, loader_of_instance
 from train_hooks.features import Features
 from train_hooks.normalize import Normalize, normalizers_in
 
@@ -122,7 +122,7 @@ class StatsCallback(Callback):
             )
         return Job(config, loader=loader), ours.pipeline if ours else pipeline
 
-    def _usable(self, job: Job, trained_on: Pipeline, ranks: Ranks, run_pass: RunPass) -> Result | None:
+    def _usable(self, job: Job, trained_on: Pipeline, ranks: Ranks, run_pass: RunPass) -> StoredResult | None:
         """The stored statistics, or None if they are to be computed. Rank 0 reads them, so no folder need be shared."""
         folder = Path(job.config.output.dir)
         stored = ranks.broadcast(load_statistics(folder) if ranks.is_first and holds_statistics(folder) else None)
@@ -151,18 +151,18 @@ class StatsCallback(Callback):
         return stored if self.stale == "warn" else None
 
 
-def _of_another_front_end(result: Result, job: Job, trained_on: Pipeline) -> list[str]:
+def _of_another_front_end(result: StoredResult, job: Job, trained_on: Pipeline) -> list[str]:
     in_data_module = not trained_on.config.data.sources and not trained_on.config.frontend
     planned = provenance(job, trained_on) if in_data_module else frontend_provenance(trained_on)
     return frontend_differences(result, planned, (job.config.output.dir, "training"))
 
 
-def _against_the_models(result: Result, model: LightningModule) -> list[str]:
+def _against_the_models(result: StoredResult, model: LightningModule) -> list[str]:
     """A `Features` in the model has a front end of its own. It takes waveforms that are already read."""
     changes: list[str] = []
     for features in (one for one in model.modules() if isinstance(one, Features) and one.maths is not None):
         read_alike = {key: (result.frontend or {}).get(key) for key in ("channel", "resampler")}
-        own = Result(Tally(), frontend={**features.options.recorded(), **read_alike})
+        own = StoredResult(Tally(), frontend={**features.options.recorded(), **read_alike})
         changes += frontend_differences(result, own, ("the statistics", "the model's Features"))
     return changes
 

@@ -15,7 +15,7 @@ from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.config.frontend import LogMelOptions
 from featstats_pl.frontends.framing import Framing
 from featstats_pl.frontends.mel_maths import MelMaths
-from featstats_pl.frontends.steps import Rows
+from featstats_pl.frontends.steps import FrameSpan
 from train_hooks.lengths import frame_counts
 from train_hooks.normalize import Normalize
 
@@ -44,14 +44,14 @@ def _padded_alone(waveforms: Tensor, lengths: Tensor, framing: Framing, size: in
     return samples
 
 
-def _rows(counts: Tensor, steps: int, stride: int) -> Rows:
+def _rows(counts: Tensor, steps: int, stride: int) -> FrameSpan:
     """For `steps` frames of each utterance, of which `counts` [B, 1] are real. A frame of padding stands alone."""
     starts = torch.arange(counts.shape[0], device=counts.device)[:, None] * steps
     places = starts + torch.arange(steps, device=counts.device)
     real = places < starts + counts
     first, last = torch.where(real, starts, places), torch.where(real, starts + counts - 1, places)
     wanted = starts + torch.arange((steps + stride - 1) // stride, device=counts.device) * stride
-    return Rows(first.flatten(), last.flatten(), wanted.flatten())
+    return FrameSpan(first.flatten(), last.flatten(), wanted.flatten())
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from featstats_pl.audio.extent import held_to_its_size, holds_a_second_file
 from featstats_pl.audio.ffmpeg import open_with_ffmpeg
 from featstats_pl.audio.flac import open_flac
+from featstats_pl.audio.length_tolerance import allowed_error
 from featstats_pl.audio.mp3 import open_mp3
 from featstats_pl.audio.ogg import open_ogg
 from featstats_pl.audio.pcm import WAV_MAGIC, open_sphere, open_wav
-from featstats_pl.audio.slack import allowed_error
 from featstats_pl.audio.sndfile import open_with_sndfile
 from featstats_pl.audio.stream import Audio
 from featstats_pl.base import limits

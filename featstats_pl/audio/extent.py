@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from featstats_pl.audio.slack import allowed_error, holds_no_sound, is_placeholder
+from featstats_pl.audio.length_tolerance import allowed_error, holds_no_sound, is_placeholder
 from featstats_pl.base.errors import BadItem
 from featstats_pl.io.blob import Blob
 

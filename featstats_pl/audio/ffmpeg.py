@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from featstats_pl.audio.slack import STRAY_BYTES, holds_no_sound, is_tag_or_padding
+from featstats_pl.audio.length_tolerance import STRAY_BYTES, holds_no_sound, is_tag_or_padding
 from featstats_pl.audio.stream import BLOCK_SAMPLES, Audio
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem

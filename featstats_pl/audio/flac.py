@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from featstats_pl.audio.slack import STRAY_BYTES, is_tag_or_padding
+from featstats_pl.audio.length_tolerance import STRAY_BYTES, is_tag_or_padding
 from featstats_pl.audio.stream import Audio, block_rows
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem

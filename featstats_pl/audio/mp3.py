@@ -12,7 +12,7 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 from featstats_pl.audio.ffmpeg import FRAMES_AT_ONCE, in_blocks, open_with_ffmpeg, samples_of, strict
-from featstats_pl.audio.slack import holds_no_sound
+from featstats_pl.audio.length_tolerance import holds_no_sound
 from featstats_pl.audio.stream import Audio
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem

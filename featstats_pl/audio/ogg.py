@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 
 from featstats_pl.audio.ffmpeg import open_with_ffmpeg
-from featstats_pl.audio.slack import holds_no_sound
+from featstats_pl.audio.length_tolerance import holds_no_sound
 from featstats_pl.audio.sndfile import open_with_sndfile
 from featstats_pl.audio.stream import Audio
 from featstats_pl.base.arrays import Array

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from featstats_pl.audio.ffmpeg import open_with_ffmpeg
+from featstats_pl.audio.length_tolerance import allowed_error, holds_no_sound, is_placeholder
 from featstats_pl.audio.shorten import open_shorten
-from featstats_pl.audio.slack import allowed_error, holds_no_sound, is_placeholder
 from featstats_pl.audio.sndfile import open_with_sndfile, read_raw
 from featstats_pl.audio.stream import Audio, block_rows
 from featstats_pl.base.arrays import Array

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featstats_pl.audio.slack import holds_no_sound
+from featstats_pl.audio.length_tolerance import holds_no_sound
 from featstats_pl.audio.stream import Audio, block_rows
 from featstats_pl.base.arrays import Array, Int64
 from featstats_pl.base.errors import BadItem

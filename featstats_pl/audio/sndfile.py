@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import soundfile
 
-from featstats_pl.audio.slack import allowed_error, is_placeholder
+from featstats_pl.audio.length_tolerance import allowed_error, is_placeholder
 from featstats_pl.audio.stream import Audio, block_rows
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem

@@ -21,3 +21,16 @@ class Audio:
 
 def block_rows(channels: int) -> int:
     return max(1024, BLOCK_SAMPLES // channels)
+
+
+@dataclass(slots=True)
+class AudioFacts:
+    """What reading found, at the file's own rate. Complete once the blocks have run out."""
+
+    sample_rate: int = 0
+    samples: int = 0
+    clipped: int = 0  # samples at full scale
+    mixed: bool = False
+
+    def __reduce__(self) -> tuple[type["AudioFacts"], tuple[int, int, int, bool]]:
+        return AudioFacts, (self.sample_rate, self.samples, self.clipped, self.mixed)  # as `Utterance` does, for speed

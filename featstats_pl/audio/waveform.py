@@ -1,31 +1,17 @@
 """Decoded audio to the one float32 channel, at the one rate, that a front end takes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from featstats_pl.audio.resample import RESAMPLERS
-from featstats_pl.audio.stream import BLOCK_SAMPLES, Audio
+from featstats_pl.audio.stream import BLOCK_SAMPLES, Audio, AudioFacts
 from featstats_pl.base.arrays import Array, Float32
 from featstats_pl.base.errors import BadItem
 from featstats_pl.base.streams import reblocked
 from featstats_pl.kernels.jit import compiled
 
 _FULL_SCALE = np.float32(0.9995)
-
-
-@dataclass(slots=True)
-class AudioFacts:
-    """What reading found, at the file's own rate. Complete once the blocks have run out."""
-
-    sample_rate: int = 0
-    samples: int = 0
-    clipped: int = 0  # samples at full scale
-    mixed: bool = False
-
-    def __reduce__(self) -> tuple[type["AudioFacts"], tuple[int, int, int, bool]]:
-        return AudioFacts, (self.sample_rate, self.samples, self.clipped, self.mixed)  # as `Utterance` does, for speed
 
 
 @compiled

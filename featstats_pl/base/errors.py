@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-from featstats_pl.base.redact import redact_message
+from featstats_pl.base.redaction.secrets import redact_message
 
 
 class FeatstatsError(Exception):

@@ -10,8 +10,8 @@ from typing import Any
 
 from featstats_pl.base.documents import escaped
 from featstats_pl.base.errors import ConfigError, FeatstatsError
-from featstats_pl.base.harmless import MASKED
-from featstats_pl.base.redact import redact_message
+from featstats_pl.base.redaction.harmless import MASKED
+from featstats_pl.base.redaction.secrets import redact_message
 
 HYDRA_KEYS = frozenset({"_args_", "_convert_", "_recursive_"})  # among `init_args`, they have Hydra build the class
 

@@ -21,7 +21,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.base.processes import end_processes
 from featstats_pl.cluster.failure import GLOO_ADVICE, first_line
-from featstats_pl.cluster.layout import Layout
+from featstats_pl.cluster.layout import RankLayout
 
 _MEETING_TIME, _SHORT_MEETING_TIME = timedelta(minutes=15), timedelta(seconds=40)
 _OWN_CHILD = "FEATSTATS_MEETING"  # in the environment of the ranks that we start
@@ -31,7 +31,7 @@ _meetings = 0  # this process's so far, since a store may outlive one
 class _Described(ClusterEnvironment):
     """Ranks that are already there. Lightning detects nothing, and starts nothing."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: RankLayout) -> None:
         self.layout = layout
 
     creates_processes_externally = True
@@ -67,7 +67,7 @@ class _AlreadyLaunched(DDPStrategy):
         return None
 
 
-def trainer_for(layout: Layout) -> Trainer:
+def trainer_for(layout: RankLayout) -> Trainer:
     gpus = layout.gpus
     devices = [
         torch.device("cuda", gpus[n % len(gpus)]) if gpus else torch.device("cpu") for n in range(layout.local_size)
@@ -96,7 +96,7 @@ def quiet_lightning() -> Iterator[None]:
         yield
 
 
-def _meeting_place(layout: Layout) -> tuple[str, int]:
+def _meeting_place(layout: RankLayout) -> tuple[str, int]:
     env = os.environ
     if layout.launcher == "SLURM":
         nodes = env.get("SLURM_STEP_NODELIST", env.get("SLURM_NODELIST", "127.0.0.1"))
@@ -109,7 +109,7 @@ def _meeting_place(layout: Layout) -> tuple[str, int]:
 
 
 def _start_children(
-    layout: Layout, arguments: list[str], address: str, port: int, name: str, stack: ExitStack
+    layout: RankLayout, arguments: list[str], address: str, port: int, name: str, stack: ExitStack
 ) -> list["subprocess.Popen[bytes]"]:
     """As torchrun would start them."""
     shared = {"MASTER_ADDR": address, "MASTER_PORT": port, "WORLD_SIZE": layout.size, _OWN_CHILD: name}
@@ -132,7 +132,7 @@ def _end(child: "subprocess.Popen[bytes]") -> None:
         child.wait()
 
 
-def _meet(layout: Layout, arguments: list[str], stack: ExitStack) -> list["subprocess.Popen[bytes]"]:
+def _meet(layout: RankLayout, arguments: list[str], stack: ExitStack) -> list["subprocess.Popen[bytes]"]:
     global _meetings
     _meetings += 1
     (address, port), own_child = _meeting_place(layout), os.environ.get(_OWN_CHILD)
@@ -156,7 +156,7 @@ def _meet(layout: Layout, arguments: list[str], stack: ExitStack) -> list["subpr
 
 
 @contextmanager
-def ranks_started(layout: Layout, arguments: list[str]) -> Iterator[None]:
+def ranks_started(layout: RankLayout, arguments: list[str]) -> Iterator[None]:
     """A gloo process group over all ranks. Those that no launcher has started run our command with `arguments`."""
     if layout.size == 1 or dist.is_initialized():
         yield

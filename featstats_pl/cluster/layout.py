@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Layout:
+class RankLayout:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -36,7 +36,7 @@ def _count(environment: Mapping[str, str], name: str, default: int) -> int:
         raise ConfigError(f"The environment variable {name} must be a number, but is '{environment[name]}'.") from None
 
 
-def _started_by_srun(env: Mapping[str, str]) -> Layout | None:
+def _started_by_srun(env: Mapping[str, str]) -> RankLayout | None:
     size = _count(env, "SLURM_STEP_NUM_TASKS", _count(env, "SLURM_NTASKS", 1))
     step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID"))
     rank = _count(env, "SLURM_PROCID", -1)
@@ -49,10 +49,10 @@ def _started_by_srun(env: Mapping[str, str]) -> Layout | None:
     tasks = [int(count) for count, times in listed for _ in range(int(times or 1))]
     nodes = len(tasks) or _count(env, "SLURM_STEP_NUM_NODES", _count(env, "SLURM_NNODES", 1))
     local_size = max(tasks[node] if node < len(tasks) else -(-size // nodes), local_rank + 1)
-    return Layout(rank, size, local_rank, local_size, node, nodes, "SLURM", step is not None or rank > 0)
+    return RankLayout(rank, size, local_rank, local_size, node, nodes, "SLURM", step is not None or rank > 0)
 
 
-def started_by(env: Mapping[str, str] = os.environ) -> Layout | None:
+def started_by(env: Mapping[str, str] = os.environ) -> RankLayout | None:
     """This process's place among those that torchrun, srun or our own first rank started. None if it is alone."""
     if "RANK" in env and (size := _count(env, "WORLD_SIZE", 1)) > 1:
         rank, local_rank = _count(env, "RANK", 0), _count(env, "LOCAL_RANK", 0)
@@ -63,7 +63,7 @@ def started_by(env: Mapping[str, str] = os.environ) -> Layout | None:
         local_size = max(_count(env, "LOCAL_WORLD_SIZE", 1), local_rank + 1)
         node = _count(env, "GROUP_RANK", rank // local_size)
         nodes = _count(env, "GROUP_WORLD_SIZE", -(-size // local_size))
-        return Layout(rank, size, local_rank, local_size, node, nodes, "torchrun")
+        return RankLayout(rank, size, local_rank, local_size, node, nodes, "torchrun")
     return None if "TORCHELASTIC_RUN_ID" in env else _started_by_srun(env)
 
 
@@ -85,8 +85,8 @@ def _gpus(trainer: TrainerConfig, visible: int, started: bool) -> list[int]:
 
 
 def resolve_layout(
-    trainer: TrainerConfig, visible_gpus: int, env: Mapping[str, str] = os.environ, started: Layout | None = None
-) -> Layout:
+    trainer: TrainerConfig, visible_gpus: int, env: Mapping[str, str] = os.environ, started: RankLayout | None = None
+) -> RankLayout:
     started = started or started_by(env)
     gpus = _gpus(trainer, visible_gpus, started is not None)
     asked, nodes = len(trainer.devices) if isinstance(trainer.devices, list) else trainer.devices, trainer.num_nodes
@@ -103,4 +103,4 @@ def resolve_layout(
             f"trainer.num_nodes is {nodes}, but no other node was started. Use srun or torchrun, "
             "or set MASTER_ADDR, MASTER_PORT and NODE_RANK on each node, or set trainer.num_nodes=1."
         )
-    return Layout(node * local_size, nodes * local_size, 0, local_size, node, nodes, gpus=gpus)
+    return RankLayout(node * local_size, nodes * local_size, 0, local_size, node, nodes, gpus=gpus)

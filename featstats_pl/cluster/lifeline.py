@@ -28,7 +28,7 @@ class _Beat(NamedTuple):
     status: Any = None
 
 
-class _Request(NamedTuple):
+class _Exchange(NamedTuple):
     value: Any
     answer: Callable[[list[Any]], Any]
     last: bool
@@ -42,7 +42,7 @@ class Lifeline:
         self.status: Callable[[], Any] = lambda: None
         self.on_statuses: Callable[[list[Any]], None] = lambda others: None  # called on rank 0
         self._own_failure: Failure | None = None
-        self._request: _Request | None = None
+        self._request: _Exchange | None = None
         self._offers: dict[int, Any] = {}
         self._outcome: Any = None
         self._urgent, self._answered = threading.Event(), threading.Event()
@@ -53,7 +53,7 @@ class Lifeline:
         """Waits for every rank's value. Returns (`answer` of them, on rank 0 the values). `last` ends the thread."""
         self._answered.clear()
         self.check()
-        self._request = _Request(value, answer, last)
+        self._request = _Exchange(value, answer, last)
         self._urgent.set()
         self._answered.wait()
         self.check()
@@ -115,7 +115,7 @@ class Lifeline:
         except RuntimeError:
             return _Beat(Failure.of_lost(0), [])
 
-    def _lead(self, own: _Beat, request: _Request | None) -> _Beat:
+    def _lead(self, own: _Beat, request: _Exchange | None) -> _Beat:
         beats, lost = {0: own}, []
         for rank in range(1, self.size):
             try:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from featstats_pl.base.processes import descendants, end_processes
-from featstats_pl.base.redact import redact_message
+from featstats_pl.base.redaction.secrets import redact_message
 from featstats_pl.cluster.failure import Failure
 from featstats_pl.io.staging import renaming
 

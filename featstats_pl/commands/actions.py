@@ -16,22 +16,23 @@ from pathlib import Path
 from featstats_pl.base.cores import allowed_cores
 from featstats_pl.base.errors import ConfigError
 from featstats_pl.cluster.failure import Failure, is_dead_worker
-from featstats_pl.cluster.layout import Layout, started_by
+from featstats_pl.cluster.layout import RankLayout, started_by
 from featstats_pl.cluster.watchdog import Watchdog, for_the_terminal
 from featstats_pl.commands.settings import config_of
 from featstats_pl.config.load import as_yaml
 from featstats_pl.io.staging import claimed
+from featstats_pl.output.folder.neighbours import ownership_for, refuse_other_front_end
+from featstats_pl.output.folder.owned_file import EXPORT
+from featstats_pl.output.folder.ownership import holds_result
+from featstats_pl.output.folder.publish import add_files, checked_formats, export_files, publish, refuse_clashes
+from featstats_pl.output.folder.utterance_files import listed_findings
 from featstats_pl.output.formats.writers import Files
 from featstats_pl.output.merge import merge_results
-from featstats_pl.output.neighbours import ownership_for, refuse_other_front_end
-from featstats_pl.output.ownership import EXPORT, holds_result
-from featstats_pl.output.publish import add_files, checked_formats, export_files, publish, refuse_clashes
 from featstats_pl.output.reference import FOREIGN, load_statistics
 from featstats_pl.output.report.page import REPORT_FILE, report_files
 from featstats_pl.output.report.shift import Shift
 from featstats_pl.output.result import STATS_FILE
 from featstats_pl.output.summary import finding_lines, summary_lines, warning_lines
-from featstats_pl.output.utterance_files import listed_findings
 from featstats_pl.output.verdict import finalise
 from featstats_pl.passes.job import Job, Run
 
@@ -61,9 +62,9 @@ def _pass(arguments: Namespace, watchdog: Watchdog) -> None:
     with _importing_lightning():
         import torch
 
-        from featstats_pl.passes.dry_run import DryRun
         from featstats_pl.passes.fit import layout_of, run_job
-        from featstats_pl.passes.progress import Progress
+        from featstats_pl.passes.progress_bar import Progress
+        from featstats_pl.passes.schedules.dry_run import DryRun
 
     def dry_run(run: Run) -> DryRun:
         run.check_folder()
@@ -71,7 +72,7 @@ def _pass(arguments: Namespace, watchdog: Watchdog) -> None:
 
     watchdog.before_message = Progress.clear_all
     if arguments.dry_run:
-        run_job(replace(job, writes=False, schedule=dry_run), Layout())
+        run_job(replace(job, writes=False, schedule=dry_run), RankLayout())
         return
     layout = layout_of(job)
     torch.set_num_threads(allowed_cores(layout.local_size))
@@ -166,7 +167,7 @@ def _set_up_logging(*, speaking: bool) -> None:
 
 
 def run_command(arguments: Namespace) -> None:
-    place = Layout()
+    place = RankLayout()
     with suppress(ConfigError):  # the launch will name it
         place = started_by() or place
     watchdog = Watchdog(speaks=place.local_rank == 0)

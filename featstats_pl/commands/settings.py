@@ -12,7 +12,7 @@ from typing import Any
 from featstats_pl.base.errors import ConfigError
 from featstats_pl.config.load import LEFT_OUT, load_config
 from featstats_pl.config.schema import Config
-from featstats_pl.output.result import STATS_FILE, Result
+from featstats_pl.output.result import STATS_FILE, StoredResult
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def _project_now(made_in: Path, output: Path, lies_in: Path, config: dict[str, A
     return alike[0] if alike and made_in != Path.cwd() else made_in
 
 
-def _recorded(result: Result, name: str | Path, *, move: bool) -> dict[str, Any]:
+def _recorded(result: StoredResult, name: str | Path, *, move: bool) -> dict[str, Any]:
     """Its paths are relative to where it ran. With `move`, this process goes there."""
     if result.config is None:
         raise ConfigError(f"{name} does not record the config that made it. Give --config, or the data's path.")
@@ -85,12 +85,12 @@ def _recorded(result: Result, name: str | Path, *, move: bool) -> dict[str, Any]
     return config
 
 
-def config_of(arguments: Namespace, checked: Result | None = None) -> Config:
+def config_of(arguments: Namespace, checked: StoredResult | None = None) -> Config:
     """`checked` is the result that `check` was given, whose own config is the default."""
     paths = [word for word in arguments.words if not _is_override(word)]
     given, flags = arguments.config, []
     if given and (os.path.isdir(given) or os.path.basename(given) == STATS_FILE):
-        given = _recorded(Result.load(given), given, move=False)
+        given = _recorded(StoredResult.load(given), given, move=False)
     elif not given and checked and (checked.config or not paths):
         paths = [os.path.abspath(path) if os.path.exists(path) else path for path in paths]
         given = _recorded(checked, arguments.folder, move=True)

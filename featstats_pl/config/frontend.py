@@ -17,7 +17,7 @@ from typing_extensions import Self
 
 from featstats_pl.base import limits
 from featstats_pl.base.errors import suggest
-from featstats_pl.base.redact import without_secrets
+from featstats_pl.base.redaction.secrets import without_secrets
 from featstats_pl.config.presets import PRESETS
 from featstats_pl.config.section import Section
 

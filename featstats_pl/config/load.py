@@ -10,7 +10,7 @@ import yaml
 from featstats_pl.base.documents import as_document, escaped, omegaconf_errors, plain, without_keys
 from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few, suggest
 from featstats_pl.base.imports import HYDRA_KEYS
-from featstats_pl.base.redact import redact_message, redact_values
+from featstats_pl.base.redaction.secrets import redact_message, redact_values
 from featstats_pl.config.combinations import check_combinations
 from featstats_pl.config.inherited import INHERITED
 from featstats_pl.config.overrides import apply_override

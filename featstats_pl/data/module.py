@@ -13,15 +13,15 @@ from featstats_pl.base.lightning_bases import Callback, LightningDataModule
 from featstats_pl.cluster.ranks import Ranks, joined_ranks, rank_and_ranks
 from featstats_pl.config.load import ConfigLike, load_config
 from featstats_pl.config.schema import Config
-from featstats_pl.data.augment import Augmentation
-from featstats_pl.data.corpus import Surveyor
-from featstats_pl.data.epochs import Epochs
-from featstats_pl.data.packing import Layout
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.data.reader import Reader
-from featstats_pl.data.resuming import resume, warn_if_epoch_was_cut, warn_if_inside_epoch
-from featstats_pl.data.splits import check_trainable, evaluation_epochs, training_epochs
-from featstats_pl.data.training import BatchLoader
+from featstats_pl.data.training.augment import Augmentation
+from featstats_pl.data.training.batching import BatchLayout
+from featstats_pl.data.training.corpus import Surveyor
+from featstats_pl.data.training.epochs import Epochs
+from featstats_pl.data.training.loader import BatchLoader
+from featstats_pl.data.training.resuming import resume, warn_if_epoch_was_cut, warn_if_inside_epoch
+from featstats_pl.data.training.splits import check_trainable, evaluation_epochs, training_epochs
 from featstats_pl.frontends.identity import refuse_other_frontend
 
 # LightningCLI parses by this annotation. With a path type in it, it turns a mapping into text; with dict[str, Any], it
@@ -35,7 +35,7 @@ _MOST_AUTO_WORKERS = 12  # each holds a pool of batches
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
-class _Share(NamedTuple):
+class _Readers(NamedTuple):
     """This rank's part in the job."""
 
     workers: int
@@ -62,7 +62,7 @@ class AudioDataModule(LightningDataModule):
         self.pipeline = Pipeline(self.config)
         _refuse_changed_preset(self.config)
         self._epochs: dict[str, list[Epochs]] = {}  # by the key of the sources
-        self._share: _Share | None = None
+        self._share: _Readers | None = None
         self._train_loader: BatchLoader | None = None
         self._loaded_state: dict[str, Any] | None = None
         data = self.config.data
@@ -97,7 +97,7 @@ class AudioDataModule(LightningDataModule):
         with joined_ranks() as ranks:
             hosts = ranks.all_gather(host := socket.gethostname())
             workers = self._workers(max(hosts.count(host), _ranks_on_node() if ranks.size == 1 else 1))
-            self._share = _Share(workers, max(1, *ranks.all_gather(workers)), hosts.index(host) == ranks.rank)
+            self._share = _Readers(workers, max(1, *ranks.all_gather(workers)), hosts.index(host) == ranks.rank)
             for key in keys[stage] if stage else [*keys["fit"], *keys["test"], *keys["predict"]]:
                 self._planned(key, ranks)
         if self.trainer and stage == "fit":
@@ -109,15 +109,15 @@ class AudioDataModule(LightningDataModule):
         workers = self.pipeline.workers(ranks_on_node)
         return min(workers, _MOST_AUTO_WORKERS) if self.config.data.num_workers == "auto" else workers
 
-    def _own_share(self) -> _Share:
+    def _own_share(self) -> _Readers:
         """Without `setup`, ranks cannot compare their numbers of cores, so they take lanes that suit most."""
         if self._share:
             return self._share
         workers = self._workers(_ranks_on_node())
         if rank_and_ranks()[1] == 1 or self.config.data.num_workers != "auto":
-            return _Share(workers, max(1, workers), True)
+            return _Readers(workers, max(1, workers), True)
         dividing = max((count for count in range(1, workers + 1) if _MOST_AUTO_WORKERS % count == 0), default=0)
-        return _Share(dividing, _MOST_AUTO_WORKERS, True)
+        return _Readers(dividing, _MOST_AUTO_WORKERS, True)
 
     def _reader(self, key: str) -> Reader:
         data, reader = self.config.data, self.pipeline.training_reader
@@ -145,7 +145,7 @@ class AudioDataModule(LightningDataModule):
                 self._reader(key),
                 epochs,
                 data,
-                Layout(ranks, share.lanes if epochs.corpus.streamed else 1, data.batch_size, data.batch_duration),
+                BatchLayout(ranks, share.lanes if epochs.corpus.streamed else 1, data.batch_size, data.batch_duration),
                 rank=rank,
                 workers=share.workers,
                 augmentation=augmentation,

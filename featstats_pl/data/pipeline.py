@@ -18,7 +18,7 @@ from featstats_pl.frontends.build import build_frontend
 from featstats_pl.frontends.user_module import UserModule
 from featstats_pl.sources.locate import Source, locate
 from featstats_pl.sources.plan import Plan, make_plan
-from featstats_pl.sources.shard import Wanted
+from featstats_pl.sources.shard import NeededLabels
 from featstats_pl.stats.marks import EXCLUDED
 from featstats_pl.stats.mixture import Mixture
 from featstats_pl.stats.tally import Tally
@@ -50,7 +50,7 @@ class Pipeline:
     def bare_reader(self) -> Reader:
         """Without the front end: enough to tell what the data holds."""
         data, group_by = self.config.data, self.config.stats.group_by
-        wanted = Wanted(
+        wanted = NeededLabels(
             text_length="max_transcript_len" in data.filters, field=None if group_by == "source" else group_by
         )
         cache = DigestCache(self.config.output.dir) if data.sources else None
@@ -100,7 +100,7 @@ class Pipeline:
     @cached_property
     def training_reader(self) -> Reader:
         frontend = self.frontend and self.frontend.for_training()
-        return replace(self.bare_reader, frontend=frontend, wanted=Wanted(text=True), cache=None)
+        return replace(self.bare_reader, frontend=frontend, wanted=NeededLabels(text=True), cache=None)
 
     @cached_property
     def plan(self) -> Plan:

@@ -5,14 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from featstats_pl.audio.stream import Audio
-from featstats_pl.audio.waveform import AudioFacts, waveform_blocks
+from featstats_pl.audio.waveform import waveform_blocks
 from featstats_pl.base.arrays import Array, Float32, Int64
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError, NothingToCount, Unreadable
@@ -23,10 +22,10 @@ from featstats_pl.data.exclusion import Exclusion
 from featstats_pl.data.stalls import watching
 from featstats_pl.frontends.base import UNNAMED, Chunk, Features, FrontEnd
 from featstats_pl.io.text import printable
-from featstats_pl.sources.shard import Item, Shard, Signal, Wanted
+from featstats_pl.sources.shard import Item, NeededLabels, Shard, Signal
 from featstats_pl.stats.guards import exclusion_match
 from featstats_pl.stats.sums import LARGEST, NOT_FINITE
-from featstats_pl.stats.tally import Skip
+from featstats_pl.stats.utterance import Skip, Utterance
 
 TOO_SHORT = "too short for one frame"
 
@@ -52,31 +51,6 @@ class Task:
         return self.stretch_bytes or self.shard.weight * (
             (self.count or 0) / self.shard.count if self.shard.count else 1
         )
-
-
-@dataclass(slots=True)
-class Utterance:
-    """Follows an item's chunks, and says what became of it. If it was dropped, its chunks must not count."""
-
-    position: int
-    id: str
-    place: str
-    progress: float
-    text: str | None
-    has_text: bool
-    group: str | None
-    fields: dict[str, Any] | None
-    listed_samples: int | None
-    seconds: float = 0.0
-    facts: AudioFacts = field(default_factory=AudioFacts)
-    planned_length: float | None = None  # as `known_length`. None for one that training's plan knows to be bad
-    filtered_by: str | None = None
-    exclusion: str | None = None  # the `exclusion_match`, if that is the filter
-    skip: Skip | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Loads several times as fast as a dataclass does, and a rank loads one for each utterance of its workers."""
-        return Utterance, attrgetter(*self.__slots__)(self)
 
 
 class End(NamedTuple):
@@ -108,7 +82,7 @@ class Reader:
     frontend: FrontEnd | None  # None for stored features
     filters: dict[str, float]
     skip_bad: bool
-    wanted: Wanted
+    wanted: NeededLabels
     excluded: Exclusion = field(default_factory=Exclusion)
     read_timeout: float | None = None  # seconds
     cache: DigestCache | None = None  # with one, each task's content is digested as it is read

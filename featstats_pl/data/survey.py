@@ -11,12 +11,12 @@ from featstats_pl.audio.stream import Audio
 from featstats_pl.base.arrays import Array, Float32
 from featstats_pl.base.errors import BadItem, NothingToCount, Unreadable
 from featstats_pl.cluster.ranks import Ranks
-from featstats_pl.data.dataset import NumberedTasks, SharedTasks, SpeechDataset, run_in_workers
 from featstats_pl.data.reader import Reader, Task, known_length
 from featstats_pl.data.stalls import watching
+from featstats_pl.data.workers import NumberedTasks, SharedTasks, SpeechDataset, run_in_workers
 from featstats_pl.io.text import printable
 from featstats_pl.sources.shard import Item, Shard
-from featstats_pl.stats.tally import Skip
+from featstats_pl.stats.utterance import Skip
 
 KEPT, FILTERED, EMPTY, DAMAGED, UNREADABLE = range(5)  # what the survey found of an item
 LISTING_ALONE = "listing"  # as a stamp: no file was opened, so the shard's key says it all
@@ -47,7 +47,7 @@ class Survey(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Questions:
+class SurveyNeeds:
     """What to find out beyond what the filters need."""
 
     lengths: bool = False  # from the header, where the manifest gives none
@@ -131,10 +131,10 @@ def survey(
     *,
     workers: int,
     start_method: str | None,
-    questions: Questions | None = None,
+    questions: SurveyNeeds | None = None,
 ) -> Survey:
     """The ranks share the work, and all get it all."""
-    questions = questions or Questions()
+    questions = questions or SurveyNeeds()
     mine = shards[ranks.rank :: ranks.size]
     tasks = [Task(shard) for shard in mine]
     workers = min(workers, sum(questions.need_items(reader, task.shard) for task in tasks))

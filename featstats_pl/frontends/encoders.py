@@ -21,7 +21,7 @@ from featstats_pl.base.streams import joined, reblocked
 from featstats_pl.config.frontend import EncoderOptions, LogMelOptions
 from featstats_pl.frontends.base import UNNAMED, Chunk, FeatureBatch, FrontEnd, packed, weights_digest
 from featstats_pl.frontends.logmel import LogMel
-from featstats_pl.frontends.padded_groups import Group, padded_groups
+from featstats_pl.frontends.padded_groups import PaddedGroup, padded_groups
 from featstats_pl.frontends.transfers import uploaded
 
 FAIRSEQ_CHUNK_SAMPLES = 1_600_000
@@ -91,9 +91,9 @@ class _Encoder(FrontEnd):
                     found[name].update((place, states[row, : frames[row]]) for row, place in enumerate(members))
         return {name: packed([parts[place] for place in range(len(sizes))]) for name, parts in found.items()}
 
-    def _groups(self, lengths: list[int]) -> list[Group]:
+    def _groups(self, lengths: list[int]) -> list[PaddedGroup]:
         if not self.batched:
-            return [Group([place], length) for place, length in enumerate(lengths)]
+            return [PaddedGroup([place], length) for place, length in enumerate(lengths)]
         capacity, most_padding = _GROUP_SAMPLES // self.samples_per_step, _PADDING_SAMPLES // self.samples_per_step
         return padded_groups(lengths, longest=self.longest, capacity=capacity, most_padding=most_padding)
 

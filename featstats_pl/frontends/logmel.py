@@ -12,7 +12,7 @@ from featstats_pl.config.frontend import LogMelOptions
 from featstats_pl.frontends import tables
 from featstats_pl.frontends.base import UNNAMED, Chunk, FeatureBatch, Features, FrontEnd, PackedFrames
 from featstats_pl.frontends.mel_maths import LOGS, MelMaths, whisper_range
-from featstats_pl.frontends.steps import Rows
+from featstats_pl.frontends.steps import FrameSpan
 from featstats_pl.frontends.transfers import uploaded
 from featstats_pl.kernels.mel import KernelPlan, fft_tables, filter_bands, mel_energies
 
@@ -84,7 +84,7 @@ class LogMel(FrontEnd):
             if options.log == "whisper":
                 values = whisper_range(np, values, values.max())
         if self._maths.has_steps:
-            rows = Rows(*map(torch.from_numpy, self._rows(np.array([len(values)]), [chunk.context])))
+            rows = FrameSpan(*map(torch.from_numpy, self._rows(np.array([len(values)]), [chunk.context])))
             values = self._maths.steps(torch.from_numpy(values), rows).numpy()
         return {UNNAMED: values}
 
@@ -100,10 +100,10 @@ class LogMel(FrontEnd):
             starts = torch.nn.functional.pad(starts, (0, _fft_batch_size(total) - total))
         framed = samples.unfold(0, 1 + framing.length, 1).index_select(0, starts)
         lengths = [len(wanted) for wanted in contexts] if maths.has_steps else frames.tolist()
-        return {UNNAMED: PackedFrames(maths.forward(framed, Rows(*rows) if rows else None, total), lengths)}
+        return {UNNAMED: PackedFrames(maths.forward(framed, FrameSpan(*rows) if rows else None, total), lengths)}
 
     def _rows(self, frames: Int64, contexts: list[Any]) -> list[Int64]:
-        """The fields of `Rows` for chunks of so many frames, as far as the options need them."""
+        """The fields of `FrameSpan` for chunks of so many frames, as far as the options need them."""
         if not self._maths.needs_rows:
             return []
         ends = frames.cumsum()

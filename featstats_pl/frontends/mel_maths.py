@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from featstats_pl.config.frontend import LogMelOptions
 from featstats_pl.frontends import tables
 from featstats_pl.frontends.framing import Framing
-from featstats_pl.frontends.steps import Rows, Steps
+from featstats_pl.frontends.steps import FrameSpan, Steps
 
 
 # The logs take `xp`, NumPy or torch: a device needs torch's, and on the CPU NumPy's are several times as fast.
@@ -67,7 +67,7 @@ class MelMaths(nn.Module):
         self.has_steps = len(self.steps.chain) > 0
         self.needs_rows = self.has_steps or options.log == "whisper"
 
-    def forward(self, frames: Tensor, rows: Rows | None, count: int | None = None) -> Tensor:
+    def forward(self, frames: Tensor, rows: FrameSpan | None, count: int | None = None) -> Tensor:
         """[frames, 1 + frame length] to [rows, D]. May overwrite `frames`, whose column 0 precedes each frame.
 
         With a `count`, the frames beyond it only pad the FFT's batch.

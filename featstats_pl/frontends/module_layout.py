@@ -56,7 +56,7 @@ class Call(NamedTuple):
         return {UNNAMED: _returned(output)}
 
 
-class Output(NamedTuple):
+class ModuleOutput(NamedTuple):
     time_axis: int
     width: int
     counts_by: Literal["lengths", "mask"] | None
@@ -87,9 +87,9 @@ class Output(NamedTuple):
         return given.reshape(-1).bool()
 
 
-class Layout(NamedTuple):
+class ModuleLayout(NamedTuple):
     call: Call
-    outputs: dict[str, Output]
+    outputs: dict[str, ModuleOutput]
     trial: dict[str, Returned]  # of a second of noise
 
     @property
@@ -171,7 +171,7 @@ def _counts_by(short: Returned, long: Returned) -> Literal["lengths", "mask"] | 
     return "lengths" if few.numel() == many.numel() == 1 and few % 1 == many % 1 == 0 and few < many else None
 
 
-def _output(name: str, short: Returned, long: Returned, padded: bool) -> Output:
+def _output(name: str, short: Returned, long: Returned, padded: bool) -> ModuleOutput:
     """With `padded`, an output whose shape does not grow is told by the axis that fits its lengths or mask."""
     counts_by, shape = _counts_by(short, long), long.features.shape
     axes = [axis for axis, size in enumerate(short.features.shape) if shape[axis] > size]
@@ -185,13 +185,13 @@ def _output(name: str, short: Returned, long: Returned, padded: bool) -> Output:
     if len(axes) != 1:
         shapes = f"{list(short.features.shape)} for 1 s and {list(shape)} for {_LONG_TRIAL_SECONDS if padded else 2} s"
         raise _Unfit(f"'{name}' as {shapes}" if name else shapes)
-    output = Output(axes[0], shape.numel() // shape[axes[0]], counts_by)
+    output = ModuleOutput(axes[0], shape.numel() // shape[axes[0]], counts_by)
     if long.second is not None:
         _check_second(long, output)
     return output
 
 
-def _check_second(returned: Returned, output: Output) -> None:
+def _check_second(returned: Returned, output: ModuleOutput) -> None:
     """What we cannot read may be the module's way of marking its padding, so it is never passed over."""
     second = _as_tensor(returned.second)
     frames = returned.features.shape[output.time_axis]
@@ -216,7 +216,7 @@ def _check_no_mask_is_an_output(returned: dict[str, Returned]) -> None:
             )
 
 
-def _try(module: torch.nn.Module, call: Call, noise: Tensor) -> Layout:
+def _try(module: torch.nn.Module, call: Call, noise: Tensor) -> ModuleLayout:
     half = noise[: len(noise) // 2]
     short, again, long = (call.run(module, waveform) for waveform in (half, half, noise))
     padded = any(
@@ -234,13 +234,13 @@ def _try(module: torch.nn.Module, call: Call, noise: Tensor) -> Layout:
             raise ConfigError(
                 "gives random values in eval mode. Switch its dither and augmentation off with frontend.init_args."
             )
-    return Layout(call, outputs, short)
+    return ModuleLayout(call, outputs, short)
 
 
-def find_layout(module: torch.nn.Module, sample_rate: int) -> Layout:
+def find_layout(module: torch.nn.Module, sample_rate: int) -> ModuleLayout:
     """Raises a `ConfigError` whose message follows the module's name."""
     noise = torch.randn(2 * sample_rate, generator=torch.Generator().manual_seed(0), dtype=torch.float32) / 10
-    found: Layout | None = None
+    found: ModuleLayout | None = None
     refusal: ConfigError | None = None
     problems: dict[str, Call] = {}
     for call in _calls(module):

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Group(NamedTuple):
+class PaddedGroup(NamedTuple):
     members: list[int]  # places in the batch
     size: int  # what each is padded to
 
@@ -14,12 +14,12 @@ def _rounded_up(size: int) -> int:
     return -(-size // step) * step
 
 
-def padded_groups(sizes: list[int], *, longest: int, capacity: int, most_padding: int) -> list[Group]:
+def padded_groups(sizes: list[int], *, longest: int, capacity: int, most_padding: int) -> list[PaddedGroup]:
     """No group is padded beyond `longest`, or holds more than `capacity` with its padding, unless it has one member.
 
     A shorter utterance joins a group as long as that adds no more than `most_padding` to what rounding would.
     """
-    groups: list[Group] = []
+    groups: list[PaddedGroup] = []
     padding = 0
     for place in sorted(range(len(sizes)), key=lambda place: -sizes[place]):
         size = min(_rounded_up(sizes[place]), longest)
@@ -29,6 +29,6 @@ def padded_groups(sizes: list[int], *, longest: int, capacity: int, most_padding
             if padding <= most_padding and (len(members) + 1) * padded <= capacity:
                 members.append(place)
                 continue
-        groups.append(Group([place], size))
+        groups.append(PaddedGroup([place], size))
         padding = 0
     return groups

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from featstats_pl.config.frontend import LogMelOptions
 
 
-class Rows(NamedTuple):
+class FrameSpan(NamedTuple):
     """Where utterances lie among frames that are laid end to end. All are int64 row numbers."""
 
     first: Tensor  # [frames], of the first frame of each frame's utterance
@@ -82,7 +82,7 @@ class Steps(nn.Module):
         self.before, self.after = sum(step.before for step in steps), sum(step.after for step in steps)
         self.stride = options.stack_stride
 
-    def forward(self, values: Tensor, rows: Rows) -> Tensor:
+    def forward(self, values: Tensor, rows: FrameSpan) -> Tensor:
         """[frames, n_mels] to [rows, D]. Beyond an utterance's ends, its first and last frames repeat."""
         places, first, last = torch.arange(values.shape[0], device=values.device), rows.first, rows.last
         for number, step in enumerate(self.chain, 1):

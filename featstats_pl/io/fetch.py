@@ -12,8 +12,8 @@ from typing import IO, TYPE_CHECKING, Any
 
 from featstats_pl.base import limits
 from featstats_pl.base.errors import BadItem, ConfigError, Unreadable
-from featstats_pl.base.redact import redact, redact_stderr
-from featstats_pl.base.redact_command import ShellText
+from featstats_pl.base.redaction.commands import ShellText
+from featstats_pl.base.redaction.secrets import redact, redact_stderr
 from featstats_pl.io.blob import READ_WHOLE_BYTES, Blob
 from featstats_pl.io.remote import RemoteFile, is_url
 from featstats_pl.io.spool import Spool, in_temporary_folder

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 from featstats_pl.base.compat import make_fsspec_survive_forks
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import ConfigError, FeatstatsError, Unreadable
-from featstats_pl.base.harmless import MASKED
 from featstats_pl.base.imports import optional
-from featstats_pl.base.redact import redact, redact_message
-from featstats_pl.base.redact_url import parsed
+from featstats_pl.base.redaction.harmless import MASKED
+from featstats_pl.base.redaction.secrets import redact, redact_message
+from featstats_pl.base.redaction.urls import parsed
 
 T = TypeVar("T")
 

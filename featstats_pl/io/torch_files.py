@@ -34,13 +34,13 @@ _STORAGE_TYPES = {
 }
 
 
-class _Refused(ValueError):
+class _UnsafePickle(ValueError):
     """The file may be sound, but it holds something other than data."""
 
 
 def _tensor(storage: Tensor, offset: int, shape: Any, strides: Any, _grad: Any, _hooks: Any, flags: Any = None) -> Any:
     if flags:
-        raise _Refused("it holds a lazily negated or conjugated tensor")
+        raise _UnsafePickle("it holds a lazily negated or conjugated tensor")
     return storage.as_strided(shape, strides, offset)  # raises if that reaches outside the storage
 
 
@@ -79,12 +79,12 @@ class _Unpickler(pickle.Unpickler):
             if isinstance(dtype, torch.dtype):
                 return dtype
         shown = f"{module}.{name}"[:100]
-        raise _Refused(f"it holds a pickled {shown!a}; only tensors, numbers, text and containers are loaded")
+        raise _UnsafePickle(f"it holds a pickled {shown!a}; only tensors, numbers, text and containers are loaded")
 
     def persistent_load(self, identity: Any) -> Tensor:
         _, dtype, key, _, count, *view = identity
         if any(view):
-            raise _Refused("it was saved by a torch before 0.4")
+            raise _UnsafePickle("it was saved by a torch before 0.4")
         if key not in self.storages:
             self._bytes_left -= count * dtype.itemsize
             if self._bytes_left < 0:
@@ -102,9 +102,9 @@ def _load_zip(file: IO[bytes]) -> Any:
     archive = zipfile.ZipFile(file)
     members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if (size := sum(info.file_size for info in members.values())) > limits.MEMBER_BYTES:
-        raise _Refused(f"it holds over {limits.MEMBER_BYTES >> 30} GiB")
+        raise _UnsafePickle(f"it holds over {limits.MEMBER_BYTES >> 30} GiB")
     if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
-        raise _Refused("it was saved on a big-endian machine")
+        raise _UnsafePickle("it was saved on a big-endian machine")
     unpickler = _Unpickler(io.BytesIO(archive.read(members["data.pkl"])), size)
     value = unpickler.load()
     for key, storage in unpickler.storages.items():
@@ -119,7 +119,7 @@ def _load_old_format(file: IO[bytes], size: int) -> Any:
         raise ValueError("it is a plain pickle")
     _version, system = (_Unpickler(file, 0).load() for _ in range(2))
     if not system["little_endian"]:
-        raise _Refused("it was saved on a big-endian machine")
+        raise _UnsafePickle("it was saved on a big-endian machine")
     unpickler = _Unpickler(file, size)
     value, keys = unpickler.load(), _Unpickler(file, 0).load()
     if sorted(keys) != sorted(unpickler.storages):
@@ -141,7 +141,7 @@ def load_tensors(data: bytes) -> Any:
     file = io.BytesIO(data)
     try:
         return _load_zip(file) if data[:2] == b"PK" else _load_old_format(file, len(data))
-    except _Refused:
+    except _UnsafePickle:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         said = str(error).partition("\n")[0][:200]

@@ -23,7 +23,7 @@ def _problem(problem: str, where: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=where.start_mark)
 
 
-class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+class _YamlLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value if not hasattr(node, "checked") else ():
@@ -40,14 +40,14 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         super().flatten_mapping(node)
 
 
-_Loader.yaml_implicit_resolvers = {
+_YamlLoader.yaml_implicit_resolvers = {
     first: [
         (tag, pattern) for tag, pattern in resolvers if not tag.endswith((":int", ":float", ":timestamp", ":value"))
     ]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 for _kind, _pattern in _NUMBERS.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(_pattern), list("-+.0123456789"))
+    _YamlLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(_pattern), list("-+.0123456789"))
 
 
 def _check_size(text: str) -> None:
@@ -55,7 +55,7 @@ def _check_size(text: str) -> None:
     sizes: dict[str | None, int] = {}
     open_nodes: list[tuple[str | None, int]] = []
     nodes = aliased = 0
-    for event in yaml.parse(text, _Loader):
+    for event in yaml.parse(text, _YamlLoader):
         problem = None
         if isinstance(event, yaml.ScalarEvent):
             nodes += 1
@@ -101,7 +101,7 @@ def _read(path: str) -> str:
 def parse_yaml(text: str, name: str) -> Any:
     with _named_errors(text, name):
         _check_size(text)
-        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
+        documents = [document for document in yaml.load_all(text, _YamlLoader) if document is not None]
     if len(documents) > 1:
         raise FeatstatsError(f"{name}: holds {len(documents)} YAML documents. Keep one.")
     return documents[0] if documents else None
@@ -116,7 +116,7 @@ def flat_records(path: str) -> Iterator[tuple[int, dict[str, str]]]:
     text, depth, line = _read(path), 0, 0
     words: list[str] = []
     with _named_errors(text, path):
-        for event in yaml.parse(text, _Loader):
+        for event in yaml.parse(text, _YamlLoader):
             if isinstance(event, yaml.ScalarEvent) and depth == 2:
                 words.append(event.value)
             elif isinstance(event, yaml.CollectionEndEvent):

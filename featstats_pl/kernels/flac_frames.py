@@ -1,7 +1,7 @@
 """FLAC frames to samples, after RFC 9639. A frame counts only if its checksum holds and it follows the one before.
 
 A subframe is one channel of one frame: a linear predictor, and what that misses. Each sample waits for the one before,
-which bounds a plain decoder's speed. Here up to 16 subframes are read into the columns of a `_Group`, and their
+which bounds a plain decoder's speed. Here up to 16 subframes are read into the columns of a `_FrameGroup`, and their
 predictors then run side by side in SIMD lanes. float64 holds every sum exactly: none is over 52 bits long.
 
 Positions are in bits. A function that meets something impossible returns _BROKEN in place of the next position.
@@ -35,7 +35,7 @@ class StreamInfo(NamedTuple):
     longest_frame: int  # in samples
 
 
-class _Group(NamedTuple):
+class _FrameGroup(NamedTuple):
     values: Float64  # [samples, WIDTH]: what each predictor misses, and later the samples
     taps: Float64  # [_MOST_TAPS, WIDTH], the newest sample's first
     gains: Float64  # [WIDTH], for low bits that were zero throughout and left out
@@ -113,7 +113,7 @@ def _residuals(data: Array, bit: int, order: int, values: Float64) -> int:
 
 
 @inner
-def _subframe(data: Array, bit: int, depth: int, size: int, group: _Group, lane: int) -> int:
+def _subframe(data: Array, bit: int, depth: int, size: int, group: _FrameGroup, lane: int) -> int:
     values, taps = group.values[:size, lane], group.taps[:, lane]
     kind, bit = unsigned(data, bit, 7), bit + 8
     wasted = zeros_from(data, bit) + 1 if unsigned(data, bit - 1, 1) else 0
@@ -142,7 +142,7 @@ def _subframe(data: Array, bit: int, depth: int, size: int, group: _Group, lane:
 
 
 @inner
-def _predict(group: _Group, size: int) -> None:
+def _predict(group: _FrameGroup, size: int) -> None:
     """Turn the first `size` rows of residuals into samples."""
     order = _MOST_TAPS
     while order > 1 and not group.taps[order - 1].any():
@@ -156,7 +156,7 @@ def _predict(group: _Group, size: int) -> None:
 
 
 @inner
-def _write_rows(group: _Group, first: int, lane: int, layout: int, scale: float, out: Float32) -> None:
+def _write_rows(group: _FrameGroup, first: int, lane: int, layout: int, scale: float, out: Float32) -> None:
     values, gains = group.values[first:, lane:], group.gains[lane:]
     if layout < _LEFT_SIDE:
         for channel in range(layout + 1):
@@ -171,7 +171,7 @@ def _write_rows(group: _Group, first: int, lane: int, layout: int, scale: float,
 
 
 @inner
-def _read_frame(data: Array, place: Int64, stream: StreamInfo, group: _Group, lane: int) -> tuple[int, int]:
+def _read_frame(data: Array, place: Int64, stream: StreamInfo, group: _FrameGroup, lane: int) -> tuple[int, int]:
     """(its samples, its layout). Without a sound frame there, 0 samples, and `place` stays as it is."""
     byte, last_number, last_size = place[0], place[1], place[2]
     bit, number, size, layout = _header(data, 8 * byte, stream)
@@ -195,7 +195,7 @@ def decode_frames(data: Array, place: Int64, stream: StreamInfo, out: Float32) -
     """
     values = aligned_zeros(stream.longest_frame * WIDTH, np.float64).reshape(-1, WIDTH)
     taps = aligned_zeros(_MOST_TAPS * WIDTH, np.float64).reshape(-1, WIDTH)
-    group = _Group(values, taps, np.empty(WIDTH))
+    group = _FrameGroup(values, taps, np.empty(WIDTH))
     most, scale = WIDTH // stream.channels, 0.5 ** (stream.depth - 1)
     starts, layouts, frames = np.zeros(most + 1, np.int64), np.empty(most, np.int64), most
     while frames == most:

@@ -31,7 +31,7 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 _SKETCH_SIZE = 512
 
 
-class _Shard(NamedTuple):
+class _EarlierShard(NamedTuple):
     contents: tuple[str, str]  # by version
     stamp: str | None
     locations: tuple[Array, Array]  # by version
@@ -76,7 +76,7 @@ def _root_of_rows(source: Source) -> list[str]:
     return [_place_identity(root)] if source.type == "parquet" and root and not listed else []
 
 
-def _of_file(shard: FileShard, source: Source) -> _Shard:
+def _of_file(shard: FileShard, source: Source) -> _EarlierShard:
     if is_command(shard.place):
         content, stamp = digest(shard.name, None), None
     elif remote.is_url(shard.place):
@@ -90,7 +90,7 @@ def _of_file(shard: FileShard, source: Source) -> _Shard:
     if source.type == "parquet":
         options.pop("column", None)
     first = digest(content, options) if options else content
-    return _Shard((first, second), stamp, (_hashes([first]), _hashes([second])))
+    return _EarlierShard((first, second), stamp, (_hashes([first]), _hashes([second])))
 
 
 def _record(entry: Entry) -> bytes:
@@ -117,7 +117,7 @@ def _data_hashes(entries: Sequence[Entry], hashes: Array) -> Array:
     return hashes
 
 
-def _of_listed(shard: ListedShard, source: Source) -> _Shard:
+def _of_listed(shard: ListedShard, source: Source) -> _EarlierShard:
     entries, options = shard.entries(), _options(source)
     spans = [f" {one.key or ''} {one.start or '0'} {one.channels or '[0]'}{one.member or ''}" for one in entries]
     paths = [one.path if remote.is_url(one.path) else os.path.normpath(one.path) for one in entries]
@@ -126,7 +126,7 @@ def _of_listed(shard: ListedShard, source: Source) -> _Shard:
     data = _data_hashes(entries, normalised)
     first = _of_bytes(b"".join(map(_record, entries)))
     times = np.array([_time_of_change(one.path) if _had_a_time(one, source) else 0 for one in entries], np.int64)
-    return _Shard(
+    return _EarlierShard(
         (digest(first, options) if options else first, _of_bytes(data)),
         digest(zlib.crc32(times.data)),
         (written, normalised),
@@ -143,7 +143,7 @@ class EarlierPlan:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._shards: dict[Shard, _Shard] = {}
+        self._shards: dict[Shard, _EarlierShard] = {}
         self.keys: dict[Shard, str] = {}  # in saved progress and the training index
         copies = Counter[str]()
         for source, containers in plan.sources:

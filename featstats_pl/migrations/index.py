@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from featstats_pl.base.digests import digest
-from featstats_pl.data.index_file import load_index
 from featstats_pl.data.reader import Reader, Task
-from featstats_pl.data.survey import Questions, ShardIndex
+from featstats_pl.data.survey import ShardIndex, SurveyNeeds
+from featstats_pl.data.training.index_file import load_index
 from featstats_pl.migrations.fingerprints import EarlierPlan
 from featstats_pl.migrations.records import time_written
 from featstats_pl.migrations.trust import is_unchanged
@@ -14,7 +14,7 @@ from featstats_pl.sources.plan import Plan
 _SOURCE_KEYS = {"type", "name", "root", "allow_pipes", "column", "columns", "subsets", "pair", "sample_rate", "key"}
 
 
-def earlier_index(folder: Path, plan: Plan, reader: Reader, questions: Questions) -> dict[str, ShardIndex]:
+def earlier_index(folder: Path, plan: Plan, reader: Reader, questions: SurveyNeeds) -> dict[str, ShardIndex]:
     """What still holds of it, by today's keys. It knew excluded utterances only by ids that need not be unique."""
     options = [
         (source.name, {**source.config.model_dump(include=_SOURCE_KEYS), "feature_axis": source.config.feature_axis})

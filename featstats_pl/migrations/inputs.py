@@ -11,7 +11,7 @@ from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.migrations.fingerprints import EarlierPlan
 from featstats_pl.migrations.records import upgraded_inputs
 from featstats_pl.migrations.trust import code_is_unchanged, is_unchanged
-from featstats_pl.output.result import Result
+from featstats_pl.output.result import StoredResult
 from featstats_pl.stats.marks import EXCLUDED
 
 
@@ -20,7 +20,7 @@ def _stamps(inputs: dict[str, Any], version: int) -> dict[str, str]:
     return {name: stamp for source in sources for name, stamp in source["files"].items()}
 
 
-def _miscounts(stored: Result) -> Iterator[str]:
+def _miscounts(stored: StoredResult) -> Iterator[str]:
     """What those versions got wrong."""
     marks, mixed_by = stored.tally.marks, (stored.settings.get("mixture") or {}).get("by")
     damaged = any(skip.kind == "damaged" for skip in stored.tally.skips)
@@ -32,7 +32,7 @@ def _miscounts(stored: Result) -> Iterator[str]:
         yield "an earlier release excluded every utterance of a repeated id"
 
 
-def earlier_input_changes(stored: Result, pipeline: Pipeline) -> tuple[list[str], bool]:
+def earlier_input_changes(stored: StoredResult, pipeline: Pipeline) -> tuple[list[str], bool]:
     """(what has changed, whether all inputs could be judged)."""
     then, written = stored.inputs["earlier"]["inputs"], stored.inputs["earlier"]["written"]
     now, version = EarlierPlan(pipeline.plan).inputs(), 2 if "v2" in then else 1
@@ -59,7 +59,7 @@ def earlier_input_changes(stored: Result, pipeline: Pipeline) -> tuple[list[str]
     return [*found, *_miscounts(stored)], None not in unchanged.values()
 
 
-def _as_earlier(result: Result, folder: Path) -> dict[str, Any]:
+def _as_earlier(result: StoredResult, folder: Path) -> dict[str, Any]:
     """Today's results lack the old fingerprints, so their data is listed again."""
     there = result.working_directory
     if not (result.config and there and os.path.isdir(there) and os.path.samefile(there, ".")):
@@ -73,7 +73,7 @@ def _as_earlier(result: Result, folder: Path) -> dict[str, Any]:
     return EarlierPlan(pipeline.plan).inputs()
 
 
-def make_comparable(results: list[tuple[Path, Result]]) -> None:
+def make_comparable(results: list[tuple[Path, StoredResult]]) -> None:
     """Has them all describe their inputs as the oldest does. Each comes with its folder."""
     listed = [(folder, result) for folder, result in results if "sources" in result.inputs]
     earlier = [result.inputs["earlier"] for _, result in listed if "earlier" in result.inputs]

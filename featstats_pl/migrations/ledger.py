@@ -6,10 +6,10 @@ from pathlib import Path
 
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.io.staging import PRIVATE, stamp
+from featstats_pl.output.folder.owned_file import DUMP, EXPORT, RECORD, OwnedFile
+from featstats_pl.output.folder.verify import format_problems
 from featstats_pl.output.formats.table import FORMATS
-from featstats_pl.output.ownership import DUMP, EXPORT, RECORD, Entry
-from featstats_pl.output.result import Result
-from featstats_pl.output.verify import format_problems
+from featstats_pl.output.result import StoredResult
 
 _FORMAT_OF = {file: name for name, row in FORMATS.items() for file in row.files}
 
@@ -23,19 +23,19 @@ def _untouched(path: Path, ledger: Path) -> bool:
     return status.st_mtime_ns <= ledger.stat().st_mtime_ns and status.st_mtime_ns < status.st_ctime_ns
 
 
-def _of_format(path: Path, name: str) -> Entry:
+def _of_format(path: Path, name: str) -> OwnedFile:
     """Its content shows whether it was edited, in a copy too."""
     try:
-        result = Result.load(path.parent)
+        result = StoredResult.load(path.parent)
     except FeatstatsError:
-        return Entry(None, EXPORT)
+        return OwnedFile(None, EXPORT)
     is_right = not any(format_problems(name, result, path.parent))
-    return Entry(stamp(path) if is_right else None, None if name in result.formats else EXPORT)
+    return OwnedFile(stamp(path) if is_right else None, None if name in result.formats else EXPORT)
 
 
 def _outputs(folder: Path) -> list[str]:
     try:
-        return list(Result.load(folder).outputs)
+        return list(StoredResult.load(folder).outputs)
     except FeatstatsError:
         return []
 
@@ -50,7 +50,7 @@ def _shards(folder: Path) -> list[Path]:
     return [path for place in places if place.is_dir() for path in place.iterdir() if pattern.fullmatch(path.name)]
 
 
-def entries_of_ledger(folder: Path, names: list[str]) -> dict[str, Entry]:
+def entries_of_ledger(folder: Path, names: list[str]) -> dict[str, OwnedFile]:
     """A file that may have been edited gets no digest, so it is kept. A list may have been, whatever its times say."""
     ledger = folder / RECORD
     entries = {}
@@ -62,7 +62,7 @@ def entries_of_ledger(folder: Path, names: list[str]) -> dict[str, Entry]:
             entries[name] = _of_format(path, _FORMAT_OF[path.name])
         else:
             trusted = path.parent.name != "findings" and _untouched(path, ledger)
-            entries[name] = Entry(stamp(path) if trusted else None)
+            entries[name] = OwnedFile(stamp(path) if trusted else None)
     for path in _shards(folder):
-        entries[os.path.relpath(path, folder)] = Entry(stamp(path) if _untouched(path, ledger) else None, DUMP)
+        entries[os.path.relpath(path, folder)] = OwnedFile(stamp(path) if _untouched(path, ledger) else None, DUMP)
     return entries

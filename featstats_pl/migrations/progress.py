@@ -28,10 +28,10 @@ from featstats_pl.migrations.records import time_written, upgraded_tally
 from featstats_pl.migrations.trust import code_is_unchanged, is_unchanged
 from featstats_pl.output.details import Block, read_block
 from featstats_pl.output.encoding import decode
-from featstats_pl.passes.dump import Dump
-from featstats_pl.passes.pieces import write_index
-from featstats_pl.passes.saved import framed
-from featstats_pl.passes.selection import in_stretches
+from featstats_pl.passes.dump.pieces import write_index
+from featstats_pl.passes.dump.shards import Dump
+from featstats_pl.passes.resume.saved import framed
+from featstats_pl.passes.schedules.selection import in_stretches
 from featstats_pl.stats import marks
 from featstats_pl.stats.tokens import TOKENIZER_KEY
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from featstats_pl.base.redact import without_secrets
+from featstats_pl.base.redaction.secrets import without_secrets
 from featstats_pl.stats.guards import exclusion_match
 from featstats_pl.stats.marks import EXCLUDED
 

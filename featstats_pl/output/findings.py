@@ -8,7 +8,7 @@ import numpy as np
 
 from featstats_pl.base.arrays import Array, Float64
 from featstats_pl.base.errors import counted, first_few
-from featstats_pl.output.result import Result
+from featstats_pl.output.result import StoredResult
 from featstats_pl.stats import marks
 from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.profile import EXTREMES, Profile
@@ -49,7 +49,7 @@ class Unusual(NamedTuple):
     how: str
 
 
-def _constant_bins(result: Result) -> Iterator[Finding]:
+def _constant_bins(result: StoredResult) -> Iterator[Finding]:
     if result.tally.moments and len(bins := np.flatnonzero(result.std <= 1e-7 * abs(result.mean))):
         yield Finding(
             "Constant bins",
@@ -58,7 +58,7 @@ def _constant_bins(result: Result) -> Iterator[Finding]:
         )
 
 
-def _digital_silence(result: Result) -> Iterator[Finding]:
+def _digital_silence(result: StoredResult) -> Iterator[Finding]:
     tally, profile = result.tally, result.tally.get(Profile)
     if profile and result.axis and (share := profile.flat_frames / tally.frames) >= FLOOR_SHARE:
         yield Finding(
@@ -72,14 +72,14 @@ def _digital_silence(result: Result) -> Iterator[Finding]:
         )
 
 
-def _of_utterances(result: Result, label: str) -> str | None:
+def _of_utterances(result: StoredResult, label: str) -> str | None:
     count, total = result.tally.marks.count(label), result.utterances
     return (
         f"{count:,} of {total:,} utterances ({count / total:.1%})" if count and count >= LEAST_SHARE * total else None
     )
 
 
-def _narrowband(result: Result) -> Iterator[Finding]:
+def _narrowband(result: StoredResult) -> Iterator[Finding]:
     if how_many := _of_utterances(result, marks.NARROWBAND):
         yield Finding(
             "Narrowband audio",
@@ -91,7 +91,7 @@ def _narrowband(result: Result) -> Iterator[Finding]:
         )
 
 
-def _clipping(result: Result) -> Iterator[Finding]:
+def _clipping(result: StoredResult) -> Iterator[Finding]:
     if how_many := _of_utterances(result, marks.CLIPPED):
         yield Finding(
             "Clipping",
@@ -103,7 +103,7 @@ def _clipping(result: Result) -> Iterator[Finding]:
         )
 
 
-def _mixed_rates(result: Result) -> Iterator[Finding]:
+def _mixed_rates(result: StoredResult) -> Iterator[Finding]:
     rates = sorted(result.tally.marks.under(marks.RATE).items(), key=lambda pair: -pair[1])
     if len(rates) > 1:
         examples = [name for rate, _ in rates[1:] for name in result.tally.marks.examples[marks.RATE + rate]]
@@ -117,7 +117,7 @@ def _mixed_rates(result: Result) -> Iterator[Finding]:
         )
 
 
-def _usual_traits(result: Result) -> tuple[Float64, Float64] | None:
+def _usual_traits(result: StoredResult) -> tuple[Float64, Float64] | None:
     """(centre, spread), each [traits], of all but the outermost utterances, which would otherwise hide one another."""
     profile, trimmed = result.tally.get(Profile), min(EXTREMES, result.utterances // 10)
     if profile is None or result.utterances < _FEWEST_FOR_UNUSUAL:
@@ -130,13 +130,13 @@ def _usual_traits(result: Result) -> tuple[Float64, Float64] | None:
     return profile.traits.mean + centre, np.maximum(spread, max(_LEAST_SPREAD * float(np.median(result.std)), 1e-30))
 
 
-def unusualness(result: Result) -> Callable[[Array], Float64]:
+def unusualness(result: StoredResult) -> Callable[[Array], Float64]:
     """For utterances' rows, how many deviations each lies from the rest in its farthest trait. NaN among too few."""
     centre, spread = _usual_traits(result) or (np.full(len(TRAITS), np.nan),) * 2
     return lambda rows: (abs(np.stack([rows[trait] for trait in TRAITS], axis=1) - centre) / spread).max(axis=1)
 
 
-def unusual_utterances(result: Result) -> list[Unusual]:
+def unusual_utterances(result: StoredResult) -> list[Unusual]:
     """The farthest first."""
     profile, usual, farthest = result.tally.get(Profile), _usual_traits(result), dict[str, Unusual]()
     for trait, extremes, centre, spread in (
@@ -148,7 +148,7 @@ def unusual_utterances(result: Result) -> list[Unusual]:
     return sorted(farthest.values(), reverse=True)[: 2 * EXTREMES]
 
 
-def _unusual(result: Result) -> Iterator[Finding]:
+def _unusual(result: StoredResult) -> Iterator[Finding]:
     if far := [one for one in unusual_utterances(result) if one.deviations > UNUSUAL_DEVIATIONS]:
         deviations = unusualness(result)
         yield Finding(
@@ -175,7 +175,7 @@ def _standing_apart(parts: dict[str, Moments]) -> dict[str, float]:
     return dict(sorted(((name, far) for name, far in distances.items() if far > least), key=lambda pair: -pair[1]))
 
 
-def _apart(result: Result) -> Iterator[Finding]:
+def _apart(result: StoredResult) -> Iterator[Finding]:
     sources = {name: part.moments for name, part in result.tally.sources.items() if part.moments}
     field = result.settings.get("group_by")
     groups = {} if field == "source" else result.groups
@@ -189,7 +189,7 @@ def _apart(result: Result) -> Iterator[Finding]:
             )
 
 
-_CHECKS: tuple[Callable[[Result], Iterator[Finding]], ...] = (
+_CHECKS: tuple[Callable[[StoredResult], Iterator[Finding]], ...] = (
     _constant_bins,
     _digital_silence,
     _narrowband,
@@ -200,11 +200,11 @@ _CHECKS: tuple[Callable[[Result], Iterator[Finding]], ...] = (
 )
 
 
-def findings(result: Result) -> list[Finding]:
+def findings(result: StoredResult) -> list[Finding]:
     return [finding for look in _CHECKS for finding in look(result)] if result.frames else []
 
 
-def pictured_ids(result: Result) -> set[str]:
+def pictured_ids(result: StoredResult) -> set[str]:
     """Those that the report shows. A part also gives its examples of what only the merged whole may find too often."""
     examples = [finding.examples for finding in findings(result)]
     if result.part:

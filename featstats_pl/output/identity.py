@@ -1,23 +1,23 @@
 """Whether two results were made alike, for `merge`, `check`, `StatsCallback` and the report.
 
-Each side is a `Result`: a finished one, or what `passes/provenance.py` knows of a run before it reads.
+Each side is a `StoredResult`: a finished one, or what `passes/provenance.py` knows of a run before it reads.
 """
 
 from featstats_pl.base.differences import Names, differences
 from featstats_pl.config.frontend import resampler_for
 from featstats_pl.frontends.identity import value_differences
-from featstats_pl.output.result import Result
+from featstats_pl.output.result import StoredResult
 from featstats_pl.stats.marks import RESAMPLED
 
 PLANNED = "planned"  # as a result's command
 
 
-def resampled_nothing(result: Result) -> bool:
+def resampled_nothing(result: StoredResult) -> bool:
     """Then it holds for any resampler."""
     return result.command != PLANNED and not result.tally.marks.count(RESAMPLED)
 
 
-def _holds_for(result: Result, resampler: str) -> bool:
+def _holds_for(result: StoredResult, resampler: str) -> bool:
     """Whether that resampler would have done to its audio what its own did."""
     if result.command == PLANNED or not result.frontend:
         return False
@@ -32,19 +32,19 @@ def _holds_for(result: Result, resampler: str) -> bool:
     return alike or resampled_nothing(result)
 
 
-def _code_differences(first: Result, second: Result, key: str, names: Names) -> list[str]:
+def _code_differences(first: StoredResult, second: StoredResult, key: str, names: Names) -> list[str]:
     ours, theirs = first.code.get(key), second.code.get(key)
     if ours and theirs and ours != theirs:
         return [f"your code for {key}, or a module or file that it uses, is not the same in {names[0]} and {names[1]}"]
     return []
 
 
-def _module_differences(first: Result, second: Result, names: Names) -> list[str]:
+def _module_differences(first: StoredResult, second: StoredResult, names: Names) -> list[str]:
     found = differences(first.inputs.get("data_module"), second.inputs.get("data_module"), "data", names)
     return list(found.values()) or _code_differences(first, second, "data", names)
 
 
-def frontend_differences(first: Result, second: Result, names: Names) -> list[str]:
+def frontend_differences(first: StoredResult, second: StoredResult, names: Names) -> list[str]:
     ours, theirs = first.frontend, second.frontend
     if ours and theirs and (_holds_for(first, theirs["resampler"]) or _holds_for(second, ours["resampler"])):
         theirs = {**theirs, "resampler": ours["resampler"]}
@@ -54,7 +54,7 @@ def frontend_differences(first: Result, second: Result, names: Names) -> list[st
     return found or _code_differences(first, second, "frontend", names)
 
 
-def token_differences(first: Result, second: Result, names: Names) -> list[str]:
+def token_differences(first: StoredResult, second: StoredResult, names: Names) -> list[str]:
     """Where the vocabulary lies does not matter."""
     ours, theirs = (
         one.settings.get("tokens") and {**one.settings["tokens"], "vocabulary": None} for one in (first, second)
@@ -63,7 +63,7 @@ def token_differences(first: Result, second: Result, names: Names) -> list[str]:
     return list(found.values()) or _code_differences(first, second, "stats.tokens.tokenizer", names)
 
 
-def setting_differences(stored: Result, planned: Result, names: Names) -> list[str]:
+def setting_differences(stored: StoredResult, planned: StoredResult, names: Names) -> list[str]:
     """In what decides which utterances count, short of the inputs themselves."""
     found = token_differences(stored, planned, names)
     for setting, key in {"filters": "data", "exclude": "data.exclude"}.items():

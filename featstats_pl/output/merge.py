@@ -11,7 +11,7 @@ from featstats_pl.base.errors import FeatstatsError, first_few
 from featstats_pl.output.details import Details
 from featstats_pl.output.encoding import encode
 from featstats_pl.output.identity import frontend_differences, resampled_nothing, token_differences
-from featstats_pl.output.result import STATS_FILE, Result
+from featstats_pl.output.result import STATS_FILE, StoredResult
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +31,14 @@ def _result_folders(folder: Path) -> list[Path]:
         and whole.exists()
         and all(whole.stat().st_mtime_ns > (one / STATS_FILE).stat().st_mtime_ns for one in parts)
     ):
-        result = Result.load(folder)
-        if result.command != "merge" or not _of_one_corpus(result, Result.load(parts[0])):
+        result = StoredResult.load(folder)
+        if result.command != "merge" or not _of_one_corpus(result, StoredResult.load(parts[0])):
             log.info("%s: using its %s, which is newer than its parts.", folder, STATS_FILE)
             return [folder]
     return parts or [folder]
 
 
-def _of_one_corpus(first: Result, second: Result) -> bool:
+def _of_one_corpus(first: StoredResult, second: StoredResult) -> bool:
     ours, theirs = first.inputs, second.inputs
     if "corpus" not in ours:  # a user's loader
         return encode(first.tally.record()) == encode(second.tally.record())
@@ -47,19 +47,19 @@ def _of_one_corpus(first: Result, second: Result) -> bool:
     return ours["corpus"] == theirs.get("corpus") and same_place
 
 
-def _containers(result: Result) -> list[dict[str, Any]]:
+def _containers(result: StoredResult) -> list[dict[str, Any]]:
     return [container for source in result.inputs.get("sources", ()) for container in source["containers"]]
 
 
-class _Corpus:
+class _CorpusParts:
     """A whole result, or the parts of one as they come in."""
 
-    def __init__(self, folder: Path, result: Result) -> None:
+    def __init__(self, folder: Path, result: StoredResult) -> None:
         self.folder, self.result = folder, result
         self.index, self.total = result.part or (0, 1)
         self.parts = {self.index: folder}
 
-    def check_alike(self, folder: Path, other: Result, settings: Any) -> None:
+    def check_alike(self, folder: Path, other: StoredResult, settings: Any) -> None:
         names = str(self.folder), str(folder)
         found = frontend_differences(self.result, other, names) + token_differences(self.result, other, names)
         for key in sorted(set(settings) - _COMPARED_OTHERWISE):
@@ -67,7 +67,7 @@ class _Corpus:
         if found:
             raise FeatstatsError(f"Cannot merge results that were made differently: {'; '.join(found[:4])}.")
 
-    def absorb(self, other: Result, corpus: int = 0) -> None:
+    def absorb(self, other: StoredResult, corpus: int = 0) -> None:
         if other.details:
             self.result.details = (self.result.details or Details(())).joined(other.details, corpus)
         if resampled_nothing(self.result) and not resampled_nothing(other):
@@ -75,7 +75,7 @@ class _Corpus:
         self.result.probe = self.result.probe or other.probe
         self.result.tally.merge(other.tally)
 
-    def add_part(self, folder: Path, result: Result) -> None:
+    def add_part(self, folder: Path, result: StoredResult) -> None:
         index, total = result.part or (0, 1)
         ours, theirs = self.result.inputs, result.inputs
         if total != self.total:
@@ -104,21 +104,21 @@ class _Corpus:
             )
 
 
-def _corpora(folders: list[Path]) -> list[_Corpus]:
-    corpora: list[_Corpus] = []
-    found = [(given, {folder: Result.load(folder) for folder in _result_folders(given)}) for given in folders]
+def _corpora(folders: list[Path]) -> list[_CorpusParts]:
+    corpora: list[_CorpusParts] = []
+    found = [(given, {folder: StoredResult.load(folder) for folder in _result_folders(given)}) for given in folders]
     results = [(folder, result) for _, by_folder in found for folder, result in by_folder.items()]
     if any("earlier" in result.inputs for _, result in results):
         from featstats_pl.migrations.inputs import make_comparable
 
         make_comparable(results)
     for given, by_folder in found:
-        here: dict[_Corpus, list[str]] = {}
+        here: dict[_CorpusParts, list[str]] = {}
         for folder, result in by_folder.items():
             if corpus := next((one for one in corpora if _of_one_corpus(one.result, result)), None):
                 corpus.add_part(folder, result)
             else:
-                corpora.append(corpus := _Corpus(folder, result))
+                corpora.append(corpus := _CorpusParts(folder, result))
             here.setdefault(corpus, []).append(folder.name)
         if len(here) > 1:
             raise FeatstatsError(
@@ -130,7 +130,7 @@ def _corpora(folders: list[Path]) -> list[_Corpus]:
     return corpora
 
 
-def _check_apart(first: _Corpus, second: _Corpus) -> None:
+def _check_apart(first: _CorpusParts, second: _CorpusParts) -> None:
     """By content, which shows copies too, and by place, which shows the same files in other shards."""
     known = {content for one in _containers(first.result) for *_, content in one["read"]}
     shared = [
@@ -143,7 +143,7 @@ def _check_apart(first: _Corpus, second: _Corpus) -> None:
         raise FeatstatsError(f"{first.folder} and {second.folder} overlap: both cover {what}.")
 
 
-def _joint_mixture(corpora: list[_Corpus]) -> dict[str, Any] | None:
+def _joint_mixture(corpora: list[_CorpusParts]) -> dict[str, Any] | None:
     """As if one config had listed all their sources."""
     if not any(corpus.result.settings.get("mixture") for corpus in corpora):
         return None
@@ -173,7 +173,7 @@ def _joint(values: list[Any]) -> Any:
     return sum(values) if all(isinstance(one, int) for one in values) else digest(values)
 
 
-def merge_results(folders: list[Path]) -> Result:
+def merge_results(folders: list[Path]) -> StoredResult:
     first, *others = corpora = _corpora(folders)
     for number, other in enumerate(others, 1):
         for sample in (corpus.folder for corpus in (first, other) if corpus.result.sample):

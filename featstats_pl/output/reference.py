@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from featstats_pl.base.errors import FeatstatsError, first_few
+from featstats_pl.output.folder.ownership import holds_result
 from featstats_pl.output.formats.containers import fields_of
 from featstats_pl.output.formats.readers import Fields, Statistics
 from featstats_pl.output.formats.table import FORMATS
 from featstats_pl.output.formats.writers import VARIANCE_FLOOR
-from featstats_pl.output.ownership import holds_result
-from featstats_pl.output.result import STATS_FILE, Result
+from featstats_pl.output.result import STATS_FILE, StoredResult
 from featstats_pl.stats.moments import Moments
 
 _CAIMAN_FILES = ("melmeans.pt", "melvars.pt")
@@ -77,16 +77,18 @@ def _agree(first: Statistics, second: Statistics) -> bool:
     )
 
 
-def _foreign(found: Statistics) -> Result:
-    return Result.of_moments(_moments(found), command=FOREIGN, settings={} if found.frames else {"counted": False})
+def _foreign(found: Statistics) -> StoredResult:
+    return StoredResult.of_moments(
+        _moments(found), command=FOREIGN, settings={} if found.frames else {"counted": False}
+    )
 
 
-def _load_folder(folder: Path) -> Result:
+def _load_folder(folder: Path) -> StoredResult:
     names = [row.file for row in FORMATS.values() if row.per_bin and (folder / row.file).exists()]
     if not names and (folder / _CAIMAN_FILES[1]).exists():
         names = [_CAIMAN_FILES[0]]  # to say that it is missing
     if not names or holds_result(folder):
-        return Result.load(folder)
+        return StoredResult.load(folder)
     found = {name: _read(folder / name, _fields_of_file_and_companions(folder / name)) for name in names}
     # CAIMAN's count is a float32, so any other is better.
     best = max(names, key=lambda name: (found[name].frames is not None, name not in _CAIMAN_FILES))
@@ -98,19 +100,19 @@ def _load_folder(folder: Path) -> Result:
     return _foreign(found[best])
 
 
-def _load_file(path: Path) -> Result:
+def _load_file(path: Path) -> StoredResult:
     fields = _fields_of_file_and_companions(path)
-    return Result.load(path) if "format_version" in fields else _foreign(_read(path, fields))
+    return StoredResult.load(path) if "format_version" in fields else _foreign(_read(path, fields))
 
 
-def load_statistics(folder: str | os.PathLike[str]) -> Result:
+def load_statistics(folder: str | os.PathLike[str]) -> StoredResult:
     """A whole result, from an output folder, another toolkit's file, or a folder that holds one under its usual name.
 
     Another toolkit's has the command `FOREIGN`. Without a count, it has one frame, and `settings["counted"]` is False.
     """
     path = Path(folder)
     if path.is_file():
-        result = Result.load(path) if path.name == STATS_FILE and holds_result(path.parent) else _load_file(path)
+        result = StoredResult.load(path) if path.name == STATS_FILE and holds_result(path.parent) else _load_file(path)
     elif not path.exists() and (path.suffix or path.name in (row.file for row in FORMATS.values())):
         raise FeatstatsError(f"{path} does not exist, so it holds no {STATS_FILE} or other statistics.")
     else:
@@ -122,7 +124,7 @@ def load_statistics(folder: str | os.PathLike[str]) -> Result:
     return result
 
 
-def chosen_moments(result: Result, output: str | None = None, group: str | None = None) -> Moments:
+def chosen_moments(result: StoredResult, output: str | None = None, group: str | None = None) -> Moments:
     """Those of one named output, of one group, or of both."""
     if result.outputs or output not in (None, result.output):
         if output not in result.outputs:

@@ -1,10 +1,11 @@
 """A finished result, or a finished part of one: statistics, provenance and coverage."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
+
+from typing_extensions import Self
 
 from featstats_pl.base.arrays import Float64
 from featstats_pl.base.errors import FeatstatsError
@@ -20,17 +21,8 @@ STATS_FILE = "stats.json"
 
 
 @dataclass(eq=False, repr=False)
-class Result:
-    """The statistics of a pass. Example::
-
-        result = Result.load("stats")
-        result.mean, result.std            # float64 [D]
-        result.groups["speaker-1"].mean    # with stats.group_by
-        result.outputs["pitch"].mean       # with a front end that names its outputs
-
-    Public are `mean`, `var`, `std`, `covariance`, `frames`, `utterances`, `groups`, `outputs`, `frontend`, `load`
-    and `save`.
-    """
+class StoredResult:
+    """What stats.json holds. Users get it as a `Result`, which can also save itself."""
 
     tally: Tally
     frontend: dict[str, Any] | None = None
@@ -50,7 +42,7 @@ class Result:
     details: Details | None = None  # in a file of its own
 
     @classmethod
-    def of_moments(cls, moments: Moments, **provenance: Any) -> "Result":
+    def of_moments(cls, moments: Moments, **provenance: Any) -> Self:
         """For statistics that were not counted here."""
         tally = Tally(frames=moments.count)
         tally.moments = moments
@@ -94,7 +86,7 @@ class Result:
         return self.tally.groups
 
     @property
-    def outputs(self) -> dict[str, "Result"]:
+    def outputs(self) -> dict[str, Self]:
         """A whole result for each named output of the front end."""
         errors = (sample := dict(self.sample or {})).pop("outputs", {})
         return {
@@ -113,7 +105,7 @@ class Result:
         return self.settings.get("output")
 
     @property
-    def by_folder(self) -> dict[str, "Result"]:
+    def by_folder(self) -> dict[str, Self]:
         """The results that hold statistics, by what their files' names start with."""
         return {f"{name}/": one for name, one in self.outputs.items()} or {"": self}
 
@@ -140,7 +132,7 @@ class Result:
         }
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str]) -> "Result":
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
         """From an output folder, or its stats.json."""
         path = Path(folder) if Path(folder).is_file() else Path(folder, STATS_FILE)
         finish_interrupted(path.parent)
@@ -171,11 +163,5 @@ class Result:
                 f"{path} is damaged, or is not our result ({type(error).__name__}: {error})."
             ) from None
 
-    def save(self, folder: str | os.PathLike[str], formats: Sequence[str] = ("caiman",)) -> None:
-        """Write stats.json and these formats, as `fit` does."""
-        from featstats_pl.output.publish import save  # which builds on this module
 
-        save(self, Path(folder), [formats] if isinstance(formats, str) else list(formats))
-
-
-_PROVENANCE = [one.name for one in fields(Result) if one.name not in ("tally", "details")]
+_PROVENANCE = [one.name for one in fields(StoredResult) if one.name not in ("tally", "details")]

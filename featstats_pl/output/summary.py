@@ -7,9 +7,9 @@ from pathlib import Path
 
 from featstats_pl.base.errors import counted, first_few
 from featstats_pl.output.findings import Finding
-from featstats_pl.output.presentation import presentations
-from featstats_pl.output.publish import Published
-from featstats_pl.output.result import Result
+from featstats_pl.output.folder.presentation import presentations
+from featstats_pl.output.folder.publish import Published
+from featstats_pl.output.result import StoredResult
 from featstats_pl.stats import marks
 from featstats_pl.stats.tally import Tally
 
@@ -25,7 +25,7 @@ def duration_in_words(seconds: float) -> str:
     return f"{seconds / 3600:,.2f} hours" + (f" ({seconds:,.0f} s)" if seconds < 360 else "")
 
 
-def skip_counts(result: Result) -> dict[str, int]:
+def skip_counts(result: StoredResult) -> dict[str, int]:
     kinds = (f"{'shards ' if skip.whole_shard else ''}{_SKIP_WORDS[skip.kind]}" for skip in result.tally.skips)
     return dict(sorted(Counter(kinds).items()))
 
@@ -46,7 +46,7 @@ def _frames_in_words(tally: Tally) -> str:
     return counted(tally.frames, "frame") + (f" of {len(tally.moments.mean)} values" if tally.moments else "")
 
 
-def frame_shares(result: Result) -> dict[str, float]:
+def frame_shares(result: StoredResult) -> dict[str, float]:
     """Each source's share of the frames that the mean and variance stand for."""
     if result.part:
         return {}
@@ -56,7 +56,7 @@ def frame_shares(result: Result) -> dict[str, float]:
     return {name: frames / sum(weighed.values()) for name, frames in sorted(weighed.items(), key=lambda pair: -pair[1])}
 
 
-def facts(result: Result) -> dict[str, str]:
+def facts(result: StoredResult) -> dict[str, str]:
     tally, rows = result.tally, {}
     hours = f"{duration_in_words(tally.seconds)}, " if tally.seconds else ""
     rows["Counted"] = f"{hours}{counted(tally.utterances, 'utterance')}"
@@ -82,7 +82,7 @@ def facts(result: Result) -> dict[str, str]:
     return rows
 
 
-def warning_lines(result: Result) -> Iterator[str]:
+def warning_lines(result: StoredResult) -> Iterator[str]:
     found = result.tally.marks
     for label, words in _WARNINGS.items():
         if count := found.count(label):
@@ -96,7 +96,7 @@ def finding_lines(found: dict[str, list[Finding]]) -> Iterator[str]:
         yield from (f"{'':<14}{line}" for line in rest)
 
 
-def summary_lines(result: Result, folder: Path, published: Published, more: dict[str, str]) -> list[str]:
+def summary_lines(result: StoredResult, folder: Path, published: Published, more: dict[str, str]) -> list[str]:
     names = sorted(map(os.path.normpath, published.names), key=lambda name: name.endswith((".npy", ".len")))
     rows = {**facts(result), **more, "Wrote": f"{folder}/: {first_few(names, 20)}"}
     return [*(f"{label + ':':<14}{value}" for label, value in rows.items()), *finding_lines(published.findings)]

@@ -4,7 +4,7 @@ import logging
 from collections import Counter, defaultdict
 
 from featstats_pl.base.errors import FeatstatsError
-from featstats_pl.output.result import Result
+from featstats_pl.output.result import StoredResult
 from featstats_pl.stats.guards import Losses, check_losses, matched_lines
 from featstats_pl.stats.marks import EXCLUDED, FILTERED
 from featstats_pl.stats.mixture import Mixture, times_seen_in
@@ -12,7 +12,7 @@ from featstats_pl.stats.mixture import Mixture, times_seen_in
 log = logging.getLogger(__name__)
 
 
-def _losses(result: Result) -> dict[str, Losses]:
+def _losses(result: StoredResult) -> dict[str, Losses]:
     """By source. A user's loader has none, and counts under the empty name."""
     tally, found = result.tally, defaultdict[str, Losses](Losses)
     for name, counted in (tally.sources if all(skip.source for skip in tally.skips) else {"": tally}).items():
@@ -32,14 +32,14 @@ def _losses(result: Result) -> dict[str, Losses]:
     return found
 
 
-def _check_exclusion(result: Result) -> None:
+def _check_exclusion(result: StoredResult) -> None:
     """For a merge: a part cannot tell, and only the run itself knows the lists."""
     matched = matched_lines(result.tally.marks.examples.get(EXCLUDED, []))
     if result.settings.get("exclude") and not matched and not result.sample:
         raise FeatstatsError("data.exclude names no utterance of any part. Correct it, and run the parts again.")
 
 
-def _check_not_empty(result: Result) -> None:
+def _check_not_empty(result: StoredResult) -> None:
     tally = result.tally
     if tally.frames:
         for name in (name for name, output in tally.outputs.items() if not output.frames):
@@ -52,7 +52,7 @@ def _check_not_empty(result: Result) -> None:
     raise FeatstatsError(f"No data is left: {'; '.join(causes) or 'the input holds no utterances'}.")
 
 
-def finalise(result: Result) -> None:
+def finalise(result: StoredResult) -> None:
     check_losses(_losses(result), result.settings.get("max_bad_share"))
     _check_exclusion(result)
     _check_not_empty(result)

@@ -5,7 +5,7 @@ import time
 import torch
 
 from featstats_pl.base.errors import counted
-from featstats_pl.passes.counting import Timing
+from featstats_pl.passes.counting.task_counter import Timing
 from featstats_pl.passes.job import Run
 
 _AS_WAV = ", or store WAV at the front end's rate"

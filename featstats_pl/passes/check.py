@@ -10,21 +10,21 @@ import numpy as np
 
 from featstats_pl.base.differences import Names
 from featstats_pl.base.errors import FeatstatsError
-from featstats_pl.cluster.layout import Layout
+from featstats_pl.cluster.layout import RankLayout
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.config.schema import Config
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.data.reader import Task
+from featstats_pl.output.folder.verify import file_problems
 from featstats_pl.output.identity import frontend_differences, setting_differences
 from featstats_pl.output.reference import FOREIGN
-from featstats_pl.output.result import Result
-from featstats_pl.output.verify import file_problems
+from featstats_pl.output.result import StoredResult
 from featstats_pl.passes.fit import run_job
 from featstats_pl.passes.inputs import InputChanges, input_changes
 from featstats_pl.passes.job import Job, Round, Run, Schedule
-from featstats_pl.passes.own_loader import shard_of_loader
 from featstats_pl.passes.provenance import provenance
-from featstats_pl.passes.sampled import Estimator, Unit, UntilPrecise
+from featstats_pl.passes.schedules.own_loader import shard_of_loader
+from featstats_pl.passes.schedules.sampled import Estimator, Unit, UntilPrecise
 from featstats_pl.stats.sampling import Estimate, Sampler, Stratum
 from featstats_pl.stats.tally import Tally
 
@@ -81,14 +81,14 @@ def _fresh_sample(job: Job, pipeline: Pipeline, run_pass: RunPass) -> tuple[dict
     return made[0].estimator.estimates(), getattr(made[0], "slack", 0.0)
 
 
-def _own_error(result: Result) -> float:
+def _own_error(result: StoredResult) -> float:
     """How far stored statistics may lie from the corpus's because they are a sample themselves."""
     if not result.sample:
         return 0.0
     return float(result.sample.get("tolerance") or 4 / math.sqrt(result.sample["drawn"]))
 
 
-def _sample_problems(result: Result, estimate: Estimate, slack: float, pipeline: Pipeline) -> Iterator[str]:
+def _sample_problems(result: StoredResult, estimate: Estimate, slack: float, pipeline: Pipeline) -> Iterator[str]:
     if len(estimate.mean) != len(result.mean):
         yield f"the statistics have {len(result.mean)} bins, but the features have {len(estimate.mean)}"
         return
@@ -110,13 +110,13 @@ def _sample_problems(result: Result, estimate: Estimate, slack: float, pipeline:
     )
 
 
-def _scale_hint(estimate: Estimate, result: Result, pipeline: Pipeline) -> str:
+def _scale_hint(estimate: Estimate, result: StoredResult, pipeline: Pipeline) -> str:
     axis = pipeline.reader.axis
     decibels = abs(np.median(estimate.mean - result.mean)) * axis["decibels"] if axis else 0
     return ". The shift is that of audio scaled by 32768 on one side only" if abs(decibels - 90.3) < 9 else ""
 
 
-def sample_problems(stored: Result, job: Job, pipeline: Pipeline, run_pass: RunPass) -> Iterator[str]:
+def sample_problems(stored: StoredResult, job: Job, pipeline: Pipeline, run_pass: RunPass) -> Iterator[str]:
     """Reads a fresh sample, and holds the statistics against it."""
     with_moments = [one for one in stored.by_folder.values() if one.tally.moments]
     if not with_moments or not job.config.stats.of_values:
@@ -129,7 +129,7 @@ def sample_problems(stored: Result, job: Job, pipeline: Pipeline, run_pass: RunP
             yield "the front end gives other outputs" if estimates else "no data is left to sample"
 
 
-def as_stored(stored: Result, config: Config, folder: Path) -> Config:
+def as_stored(stored: StoredResult, config: Config, folder: Path) -> Config:
     """Digests cover the groups that a run looked up, so the same are looked up. Their cache is in `folder`."""
     group_by = stored.settings.get("group_by") if config.data.sources else None
     changes = {
@@ -139,7 +139,7 @@ def as_stored(stored: Result, config: Config, folder: Path) -> Config:
     return config.model_copy(update=changes)
 
 
-def data_changes(stored: Result, job: Job, pipeline: Pipeline, ranks: Ranks, names: Names) -> InputChanges:
+def data_changes(stored: StoredResult, job: Job, pipeline: Pipeline, ranks: Ranks, names: Names) -> InputChanges:
     """Of one of our own results. The pipeline's config is `as_stored`. Every rank must call it."""
     found = setting_differences(stored, provenance(job, pipeline), names)
     if found or "sources" not in stored.inputs or not job.config.data.sources:
@@ -147,7 +147,7 @@ def data_changes(stored: Result, job: Job, pipeline: Pipeline, ranks: Ranks, nam
     return input_changes(stored, pipeline, ranks, names)
 
 
-def check(stored: Result, folder: Path, config: Config, name: str) -> None:
+def check(stored: StoredResult, folder: Path, config: Config, name: str) -> None:
     """`stored` was loaded from `folder`, which the user knows as `name`."""
     problems = list[str]()
     if stored.command == FOREIGN:
@@ -163,7 +163,7 @@ def check(stored: Result, folder: Path, config: Config, name: str) -> None:
         problems += frontend_differences(stored, provenance(job, pipeline), names)
         problems += data_changes(stored, job, pipeline, Ranks(), names).found
         problems += file_problems(stored, folder)
-    problems += sample_problems(stored, job, pipeline, lambda job, pipeline: run_job(job, Layout(), pipeline))
+    problems += sample_problems(stored, job, pipeline, lambda job, pipeline: run_job(job, RankLayout(), pipeline))
     if problems:
         listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(problems))
         raise FeatstatsError(

@@ -7,18 +7,18 @@ import torch
 
 from featstats_pl.base.documents import resolved
 from featstats_pl.base.errors import ConfigError
-from featstats_pl.base.redact import without_secrets
+from featstats_pl.base.redaction.secrets import without_secrets
 from featstats_pl.config.combinations import check_own_loader
 from featstats_pl.config.schema import BatchConfig, Config, DataConfig, StatsConfig
 from featstats_pl.config.section import validated
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.frontends.build import build_frontend
-from featstats_pl.output.result import Result
+from featstats_pl.output.public_result import Result
 from featstats_pl.passes.job import GivenLoader, Job
 from featstats_pl.passes.module import StatsModule
-from featstats_pl.sources.loaders.audit import random_state
-from featstats_pl.sources.loaders.instance import dotted_name, shown_arguments
-from featstats_pl.sources.loaders.module import describe_module
+from featstats_pl.user_loaders.audit import random_state
+from featstats_pl.user_loaders.instance import dotted_name, shown_arguments
+from featstats_pl.user_loaders.module import describe_module
 
 
 def _frontend_section(frontend: Any, sample_rate: int | None) -> Any:

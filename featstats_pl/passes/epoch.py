@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 
 from featstats_pl.base.errors import FeatstatsError, first_few
-from featstats_pl.data.dataset import SharedTasks, SpeechDataset, run_in_workers
 from featstats_pl.data.reader import Task
+from featstats_pl.data.workers import SharedTasks, SpeechDataset, run_in_workers
 from featstats_pl.passes.bottleneck import describe_speed
-from featstats_pl.passes.counting import Counting, Done, Tick, Timing
-from featstats_pl.passes.device import DeviceCounter
+from featstats_pl.passes.counting.device import DeviceCounter
+from featstats_pl.passes.counting.placement import place_frontend
+from featstats_pl.passes.counting.sample_batches import SampleBatch
+from featstats_pl.passes.counting.task_counter import Counting, Done, Tick, Timing
 from featstats_pl.passes.job import Round, Run, Schedule
-from featstats_pl.passes.placement import place_frontend
-from featstats_pl.passes.sample_batches import Packed
 from featstats_pl.stats.tally import Tally
 
 _STEP_SECONDS = 0.25  # Lightning's own work for a step costs more than taking one message
 
-Message = Tick | Done | Packed
+Message = Tick | Done | SampleBatch
 
 
 class Step:
@@ -103,7 +103,7 @@ class Epoch:
         for message in step.messages():
             if self.run.ranks.lifeline:
                 self.run.ranks.lifeline.check()
-            if isinstance(message, Packed):
+            if isinstance(message, SampleBatch):
                 assert self._device is not None
                 self._take(self._device.step(message))
             else:

@@ -12,11 +12,11 @@ import torch
 from featstats_pl.base.documents import as_document
 from featstats_pl.base.imports import user_object
 from featstats_pl.cluster.launch import quiet_lightning, ranks_started, trainer_for
-from featstats_pl.cluster.layout import Layout, resolve_layout, started_by
+from featstats_pl.cluster.layout import RankLayout, resolve_layout, started_by
 from featstats_pl.cluster.ranks import Ranks, joined_ranks, place_in_group
 from featstats_pl.config.load import ConfigLike, load_config
 from featstats_pl.data.pipeline import Pipeline
-from featstats_pl.output.result import Result
+from featstats_pl.output.public_result import Result
 from featstats_pl.passes.job import Job
 from featstats_pl.passes.module import StatsModule
 
@@ -35,10 +35,10 @@ def fit(config: ConfigLike, overrides: Sequence[str] = ()) -> Result:
     return run_job(job, layout_of(job)).result
 
 
-def layout_of(job: Job) -> Layout:
+def layout_of(job: Job) -> RankLayout:
     trainer, started = job.config.trainer, started_by()
     if not started and (place := place_in_group()):  # the script has made a group in its own way
-        started = Layout(*place, *place, launcher="Your script")
+        started = RankLayout(*place, *place, launcher="Your script")
     return resolve_layout(trainer, 0 if trainer.accelerator == "cpu" else torch.cuda.device_count(), started=started)
 
 
@@ -51,7 +51,10 @@ def _arguments_for_children(job: Job, stack: ExitStack) -> list[str]:
 
 
 def run_job(
-    job: Job, layout: Layout, pipeline: Pipeline | None = None, on_joined: Callable[[Ranks], None] = lambda ranks: None
+    job: Job,
+    layout: RankLayout,
+    pipeline: Pipeline | None = None,
+    on_joined: Callable[[Ranks], None] = lambda ranks: None,
 ) -> StatsModule:
     pipeline = pipeline or Pipeline(job.config)
     module = StatsModule._for(job, pipeline)

@@ -23,7 +23,7 @@ from featstats_pl.config.load import load_config
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.data.reader import Task
 from featstats_pl.data.verifying import digests_now
-from featstats_pl.output.result import Result
+from featstats_pl.output.result import StoredResult
 from featstats_pl.sources.plan import Plan
 from featstats_pl.sources.shard import Shard
 
@@ -95,7 +95,9 @@ def _paired(stored: list[_StoredShard], planned: list[Shard]) -> dict[Shard, _St
     return pairs
 
 
-def mixture_differences(stored: Result, pipeline: Pipeline, renamed: Mapping[str, str], names: Names) -> list[str]:
+def mixture_differences(
+    stored: StoredResult, pipeline: Pipeline, renamed: Mapping[str, str], names: Names
+) -> list[str]:
     """`renamed` gives the stored name of each source, by today's."""
     mixture = pipeline.mixture and asdict(pipeline.mixture)
     if mixture and len(set(renamed.values())) == len(renamed):
@@ -108,7 +110,7 @@ class InputChanges(NamedTuple):
     certain: bool  # False if some input cannot be judged by its content, and so only a sample can tell
 
 
-def input_changes(stored: Result, pipeline: Pipeline, ranks: Ranks, names: Names) -> InputChanges:
+def input_changes(stored: StoredResult, pipeline: Pipeline, ranks: Ranks, names: Names) -> InputChanges:
     """The pipeline must filter and group as the stored result did. Every rank must call it."""
     planned = pipeline.plan.shards
     ranks.require_same({"inputs": pipeline.plan.order})
@@ -152,7 +154,7 @@ def _of_other_content(pairs: dict[Shard, _StoredShard], pipeline: Pipeline, rank
     return list(dict.fromkeys(task.shard.name for task in differing if task not in random)), not random
 
 
-def refuse_changed_content(merged: Result) -> None:
+def refuse_changed_content(merged: StoredResult) -> None:
     """Parts that were run days apart may have read other audio under the same names. Only the data can tell."""
     there = merged.working_directory
     if not (merged.config and merged.inputs.get("sources") and "earlier" not in merged.inputs):

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from featstats_pl.base.errors import ConfigError
 from featstats_pl.config.combinations import check_splitting
 from featstats_pl.config.schema import Config
+from featstats_pl.output.folder.publish import checked_formats, refuse_clashes
 from featstats_pl.output.formats.writers import Files
 from featstats_pl.output.merge import PARTS
-from featstats_pl.output.publish import checked_formats, refuse_clashes
+from featstats_pl.output.public_result import Result
 from featstats_pl.output.report.page import REPORT_FILE
-from featstats_pl.output.result import Result
 from featstats_pl.stats.tally import Tally
 
 if TYPE_CHECKING:  # a config is checked before torch is imported
@@ -23,8 +23,8 @@ if TYPE_CHECKING:  # a config is checked before torch is imported
     from featstats_pl.cluster.ranks import Ranks
     from featstats_pl.data.pipeline import Pipeline
     from featstats_pl.data.reader import Task
-    from featstats_pl.passes.progress import Progress
-    from featstats_pl.passes.rows import RowStore
+    from featstats_pl.passes.progress_bar import Progress
+    from featstats_pl.passes.resume.row_store import RowStore
 
 
 class GivenLoader(NamedTuple):

@@ -19,15 +19,15 @@ from featstats_pl.cluster.ranks import Ranks, joined_ranks
 from featstats_pl.config.load import ConfigLike, load_config
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.io.staging import claimed
-from featstats_pl.output.result import Result
+from featstats_pl.output.public_result import Result
+from featstats_pl.passes.counting.placement import rank_device
 from featstats_pl.passes.epoch import Epoch, Step
 from featstats_pl.passes.job import Job, Run
 from featstats_pl.passes.outcome import judged_result, write_result
-from featstats_pl.passes.placement import rank_device
-from featstats_pl.passes.progress import Progress
+from featstats_pl.passes.progress_bar import Progress
 from featstats_pl.passes.provenance import provenance
 from featstats_pl.passes.reduce import reduce_tally
-from featstats_pl.passes.schedules import schedule_for
+from featstats_pl.passes.schedules.choose import schedule_for
 from featstats_pl.stats.tally import Tally
 
 _LOG_SECONDS = 10.0

@@ -3,14 +3,14 @@
 import logging
 
 from featstats_pl.base.errors import first_few
-from featstats_pl.output.publish import publish, sparing_the_statistics
+from featstats_pl.output.folder.publish import publish, sparing_the_statistics
+from featstats_pl.output.public_result import Result
 from featstats_pl.output.report.page import report_files
-from featstats_pl.output.result import Result
 from featstats_pl.output.summary import summary_lines, warning_lines
 from featstats_pl.output.verdict import finalise
-from featstats_pl.passes.evidence import add_pictures
 from featstats_pl.passes.job import Run, Schedule
-from featstats_pl.stats.moments import Groups
+from featstats_pl.passes.pictures import add_pictures
+from featstats_pl.stats.mean_and_variance import Groups
 
 log = logging.getLogger(__name__)
 

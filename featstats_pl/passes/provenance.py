@@ -7,17 +7,17 @@ from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from featstats_pl import __version__
 from featstats_pl.base.user_code import code_digest
+from featstats_pl.base.version import __version__
 from featstats_pl.config.frontend import LogMelOptions
 from featstats_pl.config.load import recorded_config
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.output.formats.tokens import recorded_settings
 from featstats_pl.output.identity import PLANNED
-from featstats_pl.output.result import Result
+from featstats_pl.output.public_result import Result
 from featstats_pl.passes.job import Job
-from featstats_pl.sources.loaders.module import describe_module
 from featstats_pl.stats.tally import Tally
+from featstats_pl.user_loaders.module import describe_module
 
 _LIBRARIES = ("torch", "torchaudio", "lightning", "numpy", "numba", "soundfile", "soxr", "av")
 

@@ -8,7 +8,8 @@ import numpy as np
 from featstats_pl.base.arrays import Int64
 from featstats_pl.cluster.all_reduce import AllReduce
 from featstats_pl.cluster.ranks import Ranks
-from featstats_pl.stats.moments import Groups, MeanAndVariance, Moments
+from featstats_pl.stats.mean_and_variance import Groups, MeanAndVariance
+from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.tally import Tally, check_widths
 
 _GROUPS_IN_A_MESSAGE = 1000

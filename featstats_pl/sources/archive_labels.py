@@ -9,7 +9,7 @@ from featstats_pl.base import limits
 from featstats_pl.base.errors import BadItem, Unreadable
 from featstats_pl.io.blob import Blob
 from featstats_pl.sources.archive_samples import split_suffix
-from featstats_pl.sources.shard import TEXT_FIELDS, Wanted, first_field
+from featstats_pl.sources.shard import TEXT_FIELDS, NeededLabels, first_field
 from featstats_pl.sources.transcripts import decoded
 
 
@@ -21,13 +21,13 @@ class Labels:
     problem: str | None = None  # makes the utterance a bad item
     from_json: bool = False
 
-    def is_settled(self, wanted: Wanted) -> bool:
+    def is_settled(self, wanted: NeededLabels) -> bool:
         """Whether no other member could change them."""
         has_fields = all(name in (self.fields or ()) for name in wanted.fields)
         return self.text is not None and has_fields and (not wanted.field or self.group is not None)
 
 
-def read_labels(name: str, size: int, load: Callable[[], Blob], wanted: Wanted) -> Labels:
+def read_labels(name: str, size: int, load: Callable[[], Blob], wanted: NeededLabels) -> Labels:
     """Of one member. A transcript is decoded even if it is not wanted, so that every run judges its item alike."""
     is_json = split_suffix(name)[1] == ".json"
     if size > limits.SIDECAR_BYTES:
@@ -49,7 +49,7 @@ def read_labels(name: str, size: int, load: Callable[[], Blob], wanted: Wanted) 
     return labels
 
 
-def combined(sidecars: Iterable[Labels], wanted: Wanted) -> Labels:
+def combined(sidecars: Iterable[Labels], wanted: NeededLabels) -> Labels:
     """Each label from the first sidecar that has it. Later ones are not read once all are found."""
     found, broken_json = Labels(fields=wanted.fields_in({})), None
     for sidecar in sidecars:

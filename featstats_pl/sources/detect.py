@@ -8,7 +8,7 @@ from functools import cache
 from itertools import islice
 
 from featstats_pl.base.errors import ConfigError, FeatstatsError
-from featstats_pl.base.redact import redact
+from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.text import printable
 from featstats_pl.sources.addresses import is_address, is_inside_a_file

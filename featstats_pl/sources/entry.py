@@ -8,7 +8,7 @@ from typing import Any
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.text import Share, is_text, printable
-from featstats_pl.sources.shard import Wanted
+from featstats_pl.sources.shard import NeededLabels
 
 DEFAULT_KEY = "audio_z"
 
@@ -52,7 +52,7 @@ class Request:
     """What a manifest reader needs beside its path."""
 
     source: SourceConfig
-    wanted: Wanted
+    wanted: NeededLabels
     stored: bool = False  # whether the config has no front end, and so asks for stored features
     ignore: str | None = None  # a folder that walks leave out
     passed_over: Counter[str] = field(default_factory=Counter)  # walks count here, by suffix, the files they leave

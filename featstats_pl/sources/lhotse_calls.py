@@ -102,7 +102,7 @@ def _reading_with(read_audio: Callable[..., Any]) -> Iterator[None]:
         backends.set_current_audio_backend(theirs)
 
 
-class Loader:
+class CutLoader:
     """For the cuts of one recording, which stays open."""
 
     def __init__(self, file: File) -> None:

@@ -13,13 +13,13 @@ import numpy as np
 import xxhash
 
 from featstats_pl.base.arrays import Array, Int64
-from featstats_pl.base.redact import redact
+from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.io.fetch import is_command
 from featstats_pl.io.spool import Spool
 from featstats_pl.io.stamps import stamp_of
 from featstats_pl.sources.entry import Entry
-from featstats_pl.sources.packing import Batch, unpack
-from featstats_pl.sources.shard import Item, Shard, Wanted
+from featstats_pl.sources.packing import PackedEntries, unpack
+from featstats_pl.sources.shard import Item, NeededLabels, Shard
 from featstats_pl.sources.stores import STORES, OpenStore, Reading
 from featstats_pl.sources.transcripts import load_transcript
 
@@ -69,7 +69,7 @@ class ListedShard(Shard):
     def runs_commands(self) -> bool:
         return any(map(is_command, self.places()))
 
-    def items(self, wanted: Wanted, positions: Collection[int] | None = None) -> Iterator[Item]:
+    def items(self, wanted: NeededLabels, positions: Collection[int] | None = None) -> Iterator[Item]:
         entries = self.entries(positions)
         chosen = range(len(entries)) if positions is None else sorted(positions)
         with OpenStore(self.reading) as store:
@@ -96,7 +96,7 @@ class ListedShard(Shard):
                 )
 
 
-class _Columns:
+class _ListedNumbers:
     """Arrays that grow by batches. Each is handed over once, so that its memory is freed as soon as it is used."""
 
     def __init__(self) -> None:
@@ -115,12 +115,12 @@ class _Columns:
 class Listing:
     """One manifest or folder. Holds a few numbers for each entry while the plan is made, and nothing after."""
 
-    def __init__(self, name: str, batches: Iterable[Batch], spool: Spool, reading: Reading) -> None:
+    def __init__(self, name: str, batches: Iterable[PackedEntries], spool: Spool, reading: Reading) -> None:
         self.name = name
         self.has_groups = False
         self._spool = spool
         self._reading = reading
-        columns, first_offset = _Columns(), spool.size
+        columns, first_offset = _ListedNumbers(), spool.size
         for batch in batches:
             spool.append(batch.records)
             columns.extend(batch.columns)
@@ -134,7 +134,7 @@ class Listing:
         self.shards = list(self._cut(columns, outlines))
         spool.flush()
 
-    def _cut(self, columns: _Columns, outlines: Array) -> Iterator[Shard]:
+    def _cut(self, columns: _ListedNumbers, outlines: Array) -> Iterator[Shard]:
         order, starts_cluster = _by_recording(columns.take("recording"), columns.take("start"))
         weights = columns.take("weight")[order]
         durations = columns.take("duration").view(np.int32)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few, suggest
-from featstats_pl.base.redact import redact
+from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.fetch import is_command
 from featstats_pl.io.remote import is_url
@@ -19,7 +19,7 @@ from featstats_pl.sources.feature_axis import refuse_unclear_axis
 from featstats_pl.sources.files import data_suffixes
 from featstats_pl.sources.paths import LIST_SUFFIXES, data_among, expand, has_suffix, lies_in, walk
 from featstats_pl.sources.resolver import listed_in
-from featstats_pl.sources.shard import Wanted
+from featstats_pl.sources.shard import NeededLabels
 from featstats_pl.sources.table import SOURCES, SourceType
 
 _ARROW_CACHE = re.compile(r"/cache-[0-9a-f_of]+\.arrow$")
@@ -142,7 +142,7 @@ def _locate(config: SourceConfig, stored: bool, key: str) -> Source:
     if name == "webdataset" and not config.type:
         _refuse_tarred_set(places, key)
     if stored and "feature_axis" in kind.options and not config.gives_axis:
-        entries = _entries(places, kind, Request(config, Wanted(), stored))
+        entries = _entries(places, kind, Request(config, NeededLabels(), stored))
         refuse_unclear_axis(entries, config, key, is_kaldi=name == "kaldi_features")
     return Source(config, shown, name, places, stored, passed_over)
 

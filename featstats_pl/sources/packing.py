@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from featstats_pl.base.arrays import Array
-from featstats_pl.base.redact import redact
+from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.fetch import Command
 from featstats_pl.sources.entry import Entry, Request
@@ -34,7 +34,7 @@ _all_fields = attrgetter(*_NAMES)
 _OUTLINE = ("store", "start", "end", "length", "channels", "member", "group", "duration", "samples", "size")
 
 
-class Batch(NamedTuple):
+class PackedEntries(NamedTuple):
     records: bytes  # the entries, end to end
     columns: dict[str, Array]  # each [entries]
     has_groups: bool
@@ -99,7 +99,7 @@ def _weights(entries: Columns) -> Array:
     return np.select([sizes > 0, durations > 0], [sizes, durations * BYTES_PER_SECOND], USUAL_BYTES).astype(np.float32)
 
 
-def _pack(some: list[Entry], request: Request, real_folder: Callable[[str], str]) -> Batch:
+def _pack(some: list[Entry], request: Request, real_folder: Callable[[str], str]) -> PackedEntries:
     wanted, count = request.wanted, len(some)
     if wanted.text_length:
         for one in filter(attrgetter("transcript"), some):
@@ -133,10 +133,10 @@ def _pack(some: list[Entry], request: Request, real_folder: Callable[[str], str]
         "recording": files,
         "start": starts,
     }
-    return Batch(b"".join(records), columns, entries["group"].count(None) < count)
+    return PackedEntries(b"".join(records), columns, entries["group"].count(None) < count)
 
 
-def batches(entries: Iterable[Entry], request: Request) -> Iterator[Batch]:
+def batches(entries: Iterable[Entry], request: Request) -> Iterator[PackedEntries]:
     entries = iter(entries)
     real_folder = lru_cache(maxsize=1 << 16)(os.path.realpath)
     while some := list(islice(entries, _BATCH)):

@@ -17,7 +17,7 @@ from featstats_pl.base.cores import allowed_cores
 from featstats_pl.base.errors import ConfigError, FeatstatsError
 from featstats_pl.io.text import Share
 from featstats_pl.sources.entry import Entry, Request
-from featstats_pl.sources.packing import Batch, batches
+from featstats_pl.sources.packing import PackedEntries, batches
 
 LONG_BYTES = 32 << 20
 _MOST_PROCESSES = 4  # each reads the whole file, and every rank has as many
@@ -53,7 +53,7 @@ def _work(read: Reader, request: Request, pipe: Connection, parents_ends: list[C
             pipe.send((ConfigError if isinstance(error, ConfigError) else FeatstatsError)(str(error)))
 
 
-def _received(pipe: Connection) -> Iterator[tuple[int, Batch]]:
+def _received(pipe: Connection) -> Iterator[tuple[int, PackedEntries]]:
     try:
         while message := pipe.recv():
             if isinstance(message, FeatstatsError):
@@ -63,7 +63,7 @@ def _received(pipe: Connection) -> Iterator[tuple[int, Batch]]:
         raise FeatstatsError("A process that was listing the manifest died. It may have run out of memory.") from None
 
 
-def packed_batches(read: Reader, request: Request, count: int) -> Iterator[Batch]:
+def packed_batches(read: Reader, request: Request, count: int) -> Iterator[PackedEntries]:
     """In the manifest's order, and the same for any `count` of processes."""
     if count == 1:
         yield from batches(read(request), request)

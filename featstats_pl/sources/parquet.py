@@ -15,13 +15,13 @@ from featstats_pl.audio.stream import Audio, block_rows
 from featstats_pl.base import limits
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem, ConfigError, Unreadable
-from featstats_pl.base.redact import redact
+from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.io.blob import Blob
 from featstats_pl.io.fetch import fetch, open_place
 from featstats_pl.io.remote import is_url
 from featstats_pl.io.stretches import CHANGED, cut, is_local_file, is_worth_cutting, local_version
-from featstats_pl.sources.row_groups import Groups, RowFile, arrow, open_rows
-from featstats_pl.sources.shard import SPEAKER_FIELDS, TEXT_FIELDS, FileShard, Item, Wanted, first_field
+from featstats_pl.sources.row_groups import RowFile, RowGroups, arrow, open_rows
+from featstats_pl.sources.shard import SPEAKER_FIELDS, TEXT_FIELDS, FileShard, Item, NeededLabels, first_field
 from featstats_pl.sources.transcripts import decoded
 
 _RATE_FIELDS = ("sampling_rate", "sample_rate", "sr")
@@ -140,7 +140,7 @@ class _Cell:
 
 @dataclass(eq=False, kw_only=True)
 class ParquetShard(FileShard):
-    _index: tuple[str, Groups | None] | None = field(default=None, init=False, repr=False)  # with the file's version
+    _index: tuple[str, RowGroups | None] | None = field(default=None, init=False, repr=False)  # with the file's version
 
     def _audio_column(self, schema: Any) -> str:
         types = {field.name: str(field.type) for field in schema}
@@ -166,7 +166,7 @@ class ParquetShard(FileShard):
             )
         return column
 
-    def _groups(self, file: IO[bytes]) -> Groups | None:
+    def _groups(self, file: IO[bytes]) -> RowGroups | None:
         """Of a local file. Mapping it lets Arrow count rows without reading them."""
         version = local_version(file.fileno())
         if self._index is None:
@@ -202,7 +202,7 @@ class ParquetShard(FileShard):
             if first != ends[number]:
                 raise BadItem("damaged: a group does not hold the rows that its footer gives")
 
-    def items(self, wanted: Wanted, positions: Collection[int] | None = None) -> Iterator[Item]:
+    def items(self, wanted: NeededLabels, positions: Collection[int] | None = None) -> Iterator[Item]:
         chosen = None if positions is None else set(positions)
         folder = self.source_config.root or os.path.dirname(self.place)
         with open_place(self.place) as file, _naming_damage():

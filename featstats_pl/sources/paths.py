@@ -13,7 +13,7 @@ from braceexpand import braceexpand
 
 from featstats_pl.base import limits
 from featstats_pl.base.errors import ConfigError, FeatstatsError, Unreadable, first_few
-from featstats_pl.base.redact import redact
+from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io import remote
 from featstats_pl.io.fetch import Command, looks_like_command

@@ -12,7 +12,7 @@ import numpy as np
 
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError, counted, first_few
-from featstats_pl.base.redact import redact
+from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.io import remote
 from featstats_pl.io.fetch import is_command
 from featstats_pl.io.spool import Spool
@@ -24,7 +24,7 @@ from featstats_pl.sources.locate import Source
 from featstats_pl.sources.overlap import Reach, refuse_overlap, sketch
 from featstats_pl.sources.parallel import packed_batches, processes_for
 from featstats_pl.sources.paths import HEADERLESS_SUFFIXES, LIST_SUFFIXES, VIDEO_SUFFIXES, has_suffix
-from featstats_pl.sources.shard import Shard, Wanted
+from featstats_pl.sources.shard import NeededLabels, Shard
 from featstats_pl.sources.stores import Reading
 
 _UNKNOWN_BYTES = 100 << 20
@@ -149,7 +149,7 @@ def _named_shards(sources: list[PlannedSource]) -> list[Shard]:
     return shards
 
 
-def make_plan(sources: list[Source], wanted: Wanted, *, ignore: str | None = None) -> Plan:
+def make_plan(sources: list[Source], wanted: NeededLabels, *, ignore: str | None = None) -> Plan:
     """Folders and globs leave out what lies in the folder `ignore`, unless the source itself lies there."""
     spool, passed_over = Spool(), Counter[str]()
     planned: list[PlannedSource] = []

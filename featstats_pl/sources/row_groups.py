@@ -20,7 +20,7 @@ def arrow(module: str = "pyarrow") -> Any:
 
 
 @dataclass(frozen=True)
-class Groups:
+class RowGroups:
     """Each array is [groups]."""
 
     rows: Int64
@@ -28,7 +28,7 @@ class Groups:
     handles: Int64  # what a file's `group` takes
 
     @classmethod
-    def of(cls, groups: list[tuple[int, int, int]]) -> "Groups":
+    def of(cls, groups: list[tuple[int, int, int]]) -> "RowGroups":
         return cls(*np.array(groups, np.int64).reshape(-1, 3).T)
 
 
@@ -38,9 +38,9 @@ class ParquetFile:
         self._file = arrow("pyarrow.parquet").ParquetFile(file, **options)
         self.schema = self._file.schema_arrow
 
-    def groups(self) -> Groups | None:
+    def groups(self) -> RowGroups | None:
         groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
-        return Groups.of([(group.num_rows, group.total_byte_size, number) for number, group in enumerate(groups)])
+        return RowGroups.of([(group.num_rows, group.total_byte_size, number) for number, group in enumerate(groups)])
 
     def group(self, handle: int, columns: list[str]) -> Iterator[Any]:
         yield from self._file.iter_batches(_BATCH_ROWS, [handle], columns=columns, use_threads=False)
@@ -74,9 +74,11 @@ class ArrowFile:
         self._reader = arrow().ipc.open_file(file, options=_one_thread())
         self.schema = self._reader.schema
 
-    def groups(self) -> Groups | None:
+    def groups(self) -> RowGroups | None:
         batches = map(self._reader.get_batch, range(self._reader.num_record_batches))
-        return Groups.of([(len(batch), batch.get_total_buffer_size(), number) for number, batch in enumerate(batches)])
+        return RowGroups.of(
+            [(len(batch), batch.get_total_buffer_size(), number) for number, batch in enumerate(batches)]
+        )
 
     def group(self, handle: int, columns: list[str]) -> Iterator[Any]:
         yield _checked(self._reader.get_batch(handle), columns)
@@ -107,14 +109,14 @@ class ArrowStream:
         if end + len(_END_OF_STREAM) != self._size:
             raise BadItem("damaged, or files were joined: more follows Arrow's end marker")
 
-    def groups(self) -> Groups | None:
+    def groups(self) -> RowGroups | None:
         if any("dictionary<" in str(field.type) for field in self.schema):  # a batch then depends on earlier ones
             return None
         groups, start = [], self._file.tell()
         for batch, end in self._rest():
             groups.append((len(batch), end - start, start))
             start = end
-        return Groups.of(groups)
+        return RowGroups.of(groups)
 
     def group(self, handle: int, columns: list[str]) -> Iterator[Any]:
         self._file.seek(handle)

@@ -21,7 +21,7 @@ _LINES_LOOKED_AT = 30
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     delimiter: str
     header: list[str] | None
     first_line: int  # of data
@@ -52,19 +52,19 @@ def _filled(cells: list[str] | None) -> int:
     return sum(map(bool, cells or ()))
 
 
-def find_layout(path: str, source: SourceConfig) -> Layout | None:
+def find_layout(path: str, source: SourceConfig) -> TableLayout | None:
     """The header is the line that names the audio column; what stands above it is a title. None if it is no table."""
     given = source.columns.audio if source.columns else None
     names = {column_name(given)} if given and not given.isdigit() else set(AUDIO_COLUMNS)
     head = list(islice(((line, text) for line, text in raw_lines(path) if text.strip(" \t,;|")), _LINES_LOOKED_AT))
-    best: Layout | None = None
+    best: TableLayout | None = None
     data = None
     for at, (line, text) in enumerate(head):
         split = {delimiter: _names(text, delimiter) for delimiter in _DELIMITERS}
         for delimiter, cells in split.items():
             is_header = not names.isdisjoint(map(column_name, cells)) and not any(map(is_address, cells))
             if is_header and (best is None or _filled(cells) > _filled(best.header)):
-                best = Layout(delimiter, cells, line + 1, delimiter in ",;" or text.startswith('"'), [])
+                best = TableLayout(delimiter, cells, line + 1, delimiter in ",;" or text.startswith('"'), [])
         if any(is_address(cell) for cells in split.values() for cell in cells):
             data = at
             break
@@ -77,13 +77,13 @@ def find_layout(path: str, source: SourceConfig) -> Layout | None:
     quoting = delimiter in ",;" or text.startswith('"')
     if data and _filled(above := _names(head[data - 1][1], delimiter)) > 1:
         if given and given.isdigit():
-            return Layout(delimiter, above, head[data][0], quoting, [])
+            return TableLayout(delimiter, above, head[data][0], quoting, [])
         problem = f"no column is named {given}" if given else "no column has a usual name for the audio"
         raise BadLine(
             path, head[data - 1][0], f"{problem}. Set columns: {{audio: NAME}} to one of: {first_few(above, 30)}"
         )
     split_row = _names if quoting else _cells
-    return Layout(delimiter, None, head[0][0], quoting, [split_row(row, delimiter) for _, row in head])
+    return TableLayout(delimiter, None, head[0][0], quoting, [split_row(row, delimiter) for _, row in head])
 
 
 def has_header(path: str, source: SourceConfig) -> bool:
@@ -95,7 +95,7 @@ def has_header(path: str, source: SourceConfig) -> bool:
     return layout is not None and _filled(layout.header) > 1
 
 
-def _quoted_rows(path: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+def _quoted_rows(path: str, layout: TableLayout) -> Iterator[tuple[int, list[str]]]:
     texts = (text.rstrip(" ") + "\n" for line, text in raw_lines(path) if line >= layout.first_line)
     reader = csv.reader(texts, delimiter=layout.delimiter, skipinitialspace=True, strict=True)
     line = layout.first_line
@@ -107,7 +107,7 @@ def _quoted_rows(path: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:
         raise BadLine(path, line, f"a quote is not closed, or text follows it ({error})") from None
 
 
-def rows(path: str, layout: Layout, share: Share) -> Iterator[tuple[int, list[str]]]:
+def rows(path: str, layout: TableLayout, share: Share) -> Iterator[tuple[int, list[str]]]:
     """(line, cells without the spaces around them). Leaves out empty rows, and the header where files were joined."""
     if layout.quoting:
         found = iter(()) if share.index else _quoted_rows(path, layout)  # which cannot be shared out

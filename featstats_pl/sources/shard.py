@@ -19,7 +19,7 @@ SPEAKER_FIELDS = ("speaker", "speaker_id", "client_id")
 
 
 @dataclass(frozen=True)
-class Wanted:
+class NeededLabels:
     """Which labels the run needs. Finding them can cost time or memory."""
 
     text: bool = False
@@ -72,7 +72,7 @@ class Item:
     group: str | None = None
     duration: float | None = None  # seconds, by the manifest. The filters prefer it to the audio's
     samples: int | None = None  # by the manifest
-    fields: dict[str, Any] | None = None  # those of `Wanted.fields` that it has
+    fields: dict[str, Any] | None = None  # those of `NeededLabels.fields` that it has
     audio_digest: Callable[[], bytes] | None = None  # of the encoded bytes, which `open` then need not fetch again
     lies_outside: bool = False  # in a file that its shard's stamp does not cover
 
@@ -92,7 +92,7 @@ class Shard(ABC):
     container: int = 0  # which manifest, folder or archive of the plan it comes from
 
     @abstractmethod
-    def items(self, wanted: Wanted, positions: Collection[int] | None = None) -> Iterator[Item]:
+    def items(self, wanted: NeededLabels, positions: Collection[int] | None = None) -> Iterator[Item]:
         """All items, or those at `positions`. Raises `BadItem` if the shard itself is broken."""
 
     def stamp(self, positions: Collection[int] | None = None) -> str | None:

@@ -81,8 +81,12 @@ STORES = {
         File.blob, lambda file, key, source: kaldi_matrix.read_matrix(file, key, source.feature_axis)
     ),
     "absent": _features(_no_features, lambda *_: iter(())),
-    "lhotse_audio": Store(lhotse_calls.Loader, lambda loader, entry, *_: loader.audio(entry.key), _places_of_cut, True),
-    "lhotse_features": Store(lhotse_calls.Loader, lambda loader, entry, *_: loader.features(entry.key), _places_of_cut),
+    "lhotse_audio": Store(
+        lhotse_calls.CutLoader, lambda loader, entry, *_: loader.audio(entry.key), _places_of_cut, True
+    ),
+    "lhotse_features": Store(
+        lhotse_calls.CutLoader, lambda loader, entry, *_: loader.features(entry.key), _places_of_cut
+    ),
     **{name: _lhotse(store) for name, store in lhotse_stores.LHOTSE_STORES.items()},
 }
 

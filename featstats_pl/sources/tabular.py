@@ -11,7 +11,7 @@ from featstats_pl.sources.addresses import ARRAY_SUFFIXES, array_entry, audio_en
 from featstats_pl.sources.entry import BadLine, Entry, Request, integer, number, string
 from featstats_pl.sources.json_records import Record, is_json, records
 from featstats_pl.sources.resolver import Resolver
-from featstats_pl.sources.rows import AUDIO_COLUMNS, Layout, column_name, find_layout, rows
+from featstats_pl.sources.rows import AUDIO_COLUMNS, TableLayout, column_name, find_layout, rows
 from featstats_pl.sources.segments import SAMPLES, TRUNCATED
 from featstats_pl.sources.shard import SPEAKER_FIELDS, TEXT_FIELDS
 
@@ -78,7 +78,7 @@ def _refuse_unread_spans(names: Sequence[str], roles: dict[str, str], path: str)
             raise FeatstatsError(printable(f"{path}: the column {name} {problem}. {_NAME_THE_SPAN}"))
 
 
-def _refuse_unnamed_spans(layout: Layout, path: str) -> None:
+def _refuse_unnamed_spans(layout: TableLayout, path: str) -> None:
     """Two neighbouring columns of numbers, some with decimals, of which the first is always the smaller."""
     for at in range(len(layout.examples[0]) - 1):
         pairs = [row[at : at + 2] for row in layout.examples if len(row) > at + 1]
@@ -88,7 +88,7 @@ def _refuse_unnamed_spans(layout: Layout, path: str) -> None:
             raise FeatstatsError(f"{path}: columns {at + 1} and {at + 2} may be a start and an end. {_NAME_THE_SPAN}")
 
 
-def _names_by_content(layout: Layout) -> list[str]:
+def _names_by_content(layout: TableLayout) -> list[str]:
     """For a list without a header: the file, then its text and perhaps a speaker's number, in either order."""
     width = len(layout.examples[0])
     columns = [[row[at] for row in layout.examples if len(row) > at] for at in range(width)]
@@ -105,7 +105,7 @@ def _names_by_content(layout: Layout) -> list[str]:
     return names
 
 
-def _delimited(path: str, layout: Layout, request: Request) -> Iterator[tuple[int, Record, dict[str, str]]]:
+def _delimited(path: str, layout: TableLayout, request: Request) -> Iterator[tuple[int, Record, dict[str, str]]]:
     if not layout.header and not (request.source.columns and request.source.columns.offset):
         _refuse_unnamed_spans(layout, path)
     names = layout.header or _names_by_content(layout)

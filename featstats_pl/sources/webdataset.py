@@ -11,7 +11,7 @@ import numpy as np
 
 from featstats_pl.audio.decode import open_audio
 from featstats_pl.base.errors import BadItem, Unreadable
-from featstats_pl.base.redact import redact
+from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.archive import Archive, load_at, open_archive
 from featstats_pl.io.blob import Blob
@@ -22,13 +22,13 @@ from featstats_pl.sources.archive_index import NOWHERE, ArchiveIndex, index_of
 from featstats_pl.sources.archive_labels import Labels, combined, read_labels
 from featstats_pl.sources.archive_samples import SIDECAR_SUFFIXES, Contents, split_suffix, utterance_key
 from featstats_pl.sources.paths import is_companion
-from featstats_pl.sources.shard import FileShard, Item, Wanted
+from featstats_pl.sources.shard import FileShard, Item, NeededLabels
 
 # Audio from a stream waits in memory for its labels. Past this, one more pass over the shard collects them all.
 MOST_WAITING_BYTES = 64 << 20
 
 
-class _Audio(NamedTuple):
+class _AudioMember(NamedTuple):
     position: int
     name: str
     load: Callable[[], Blob]
@@ -48,7 +48,7 @@ def _members(archive: Archive) -> Iterator[Member]:
 class _Seen:
     """The members that a pass over the shard has come to, and what its sidecars say."""
 
-    def __init__(self, source: SourceConfig, wanted: Wanted, random_access: bool) -> None:
+    def __init__(self, source: SourceConfig, wanted: NeededLabels, random_access: bool) -> None:
         self.contents, self.wanted, self.random_access = Contents(source), wanted, random_access
         self.complete = False
         self._sidecars: dict[int, Labels | Callable[[], Labels]] = {}
@@ -84,12 +84,12 @@ class ArchiveShard(FileShard):
             self._index = _recent_index(self)
         return cut(np.ones(len(self._index.utterances), np.int64), self._index.sizes()) if self._index else []
 
-    def items(self, wanted: Wanted, positions: Collection[int] | None = None) -> Iterator[Item]:
+    def items(self, wanted: NeededLabels, positions: Collection[int] | None = None) -> Iterator[Item]:
         if positions is not None and (index := self._index or _recent_index(self)):
             return self._seek(index, wanted, sorted({one for one in positions if one < len(index.utterances)}))
         return self._walk(wanted, None if positions is None else set(positions))
 
-    def _seek(self, index: ArchiveIndex, wanted: Wanted, positions: list[int]) -> Iterator[Item]:
+    def _seek(self, index: ArchiveIndex, wanted: NeededLabels, positions: list[int]) -> Iterator[Item]:
         with open_place(self.place) as file:
 
             def loader(member: int) -> Callable[[], Blob]:
@@ -102,12 +102,12 @@ class ArchiveShard(FileShard):
                 raise Unreadable(CHANGED)
             for done, position in enumerate(positions, 1):
                 member, target = index.utterances[position].tolist()
-                audio = _Audio(position, index.name(member), loader(target), done / len(positions))
+                audio = _AudioMember(position, index.name(member), loader(target), done / len(positions))
                 yield self._item(audio, combined(map(labels_in, index.sidecars_of(position)), wanted), wanted)
 
-    def _walk(self, wanted: Wanted, chosen: set[int] | None) -> Iterator[Item]:
-        waiting: deque[_Audio] = deque()
-        linked: list[_Audio] = []
+    def _walk(self, wanted: NeededLabels, chosen: set[int] | None) -> Iterator[Item]:
+        waiting: deque[_AudioMember] = deque()
+        linked: list[_AudioMember] = []
         passed_early: list[int] = []  # from a stream, as sound, before all sidecars were seen
         position = held = 0
         with open_archive(self.place) as archive:
@@ -143,12 +143,12 @@ class ArchiveShard(FileShard):
             for audio in self._followed(linked, seen.contents, archive):
                 yield self._item(audio, seen.labels(audio.number), wanted)
 
-    def _hold(self, position: int, number: int, member: Member, archive: Archive) -> _Audio:
+    def _hold(self, position: int, number: int, member: Member, archive: Archive) -> _AudioMember:
         progress = min(1.0, archive.offset() / self.weight)
         if archive.random_access:
-            return _Audio(position, member.name, member.load, progress, number)
+            return _AudioMember(position, member.name, member.load, progress, number)
         blob = member.load()
-        return _Audio(position, member.name, lambda: blob, progress, number, member.size)
+        return _AudioMember(position, member.name, lambda: blob, progress, number, member.size)
 
     @contextmanager
     def _opened_again(self, first: Archive) -> Iterator[Archive]:
@@ -157,7 +157,7 @@ class ArchiveShard(FileShard):
                 raise Unreadable(CHANGED)
             yield archive
 
-    def _all_seen(self, wanted: Wanted, first: Archive) -> _Seen:
+    def _all_seen(self, wanted: NeededLabels, first: Archive) -> _Seen:
         seen = _Seen(self.source_config, wanted, random_access=False)
         with self._opened_again(first) as archive:
             for member in _members(archive):
@@ -165,9 +165,9 @@ class ArchiveShard(FileShard):
         seen.complete = True
         return seen
 
-    def _followed(self, linked: list[_Audio], contents: Contents, first: Archive) -> Iterator[_Audio]:
+    def _followed(self, linked: list[_AudioMember], contents: Contents, first: Archive) -> Iterator[_AudioMember]:
         """Tar stores a repeated file as a link. A stream has passed its target by then, so this is a second pass."""
-        by_target: dict[int | None, list[_Audio]] = {}
+        by_target: dict[int | None, list[_AudioMember]] = {}
         for audio in linked:
             by_target.setdefault(contents.target(audio.number), []).append(audio._replace(progress=1.0))
         yield from (audio._replace(load=_dead_link) for audio in by_target.pop(None, []))
@@ -178,7 +178,7 @@ class ArchiveShard(FileShard):
                         load = self._hold(0, number, member, archive).load
                         yield from (audio._replace(load=load) for audio in by_target[number])
 
-    def _item(self, audio: _Audio, labels: Labels, wanted: Wanted) -> Item:
+    def _item(self, audio: _AudioMember, labels: Labels, wanted: NeededLabels) -> Item:
         loaded: list[Blob] = []
 
         def blob() -> Blob:

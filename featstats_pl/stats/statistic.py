@@ -10,9 +10,9 @@ from featstats_pl.base.arrays import Array, Float64, Int64
 
 if TYPE_CHECKING:  # opening a result needs only NumPy
     from featstats_pl.config.schema import Config
-    from featstats_pl.data.reader import Utterance
     from featstats_pl.stats.marks import Marks
     from featstats_pl.stats.sums import FrameSums
+    from featstats_pl.stats.utterance import Utterance
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Every statistic. A new one is a `Statistic` and a row here."""
 
 from featstats_pl.stats.covariance import Covariance
-from featstats_pl.stats.moments import Groups, MeanAndVariance
+from featstats_pl.stats.mean_and_variance import Groups, MeanAndVariance
 from featstats_pl.stats.profile import Profile
 from featstats_pl.stats.statistic import Statistic
 from featstats_pl.stats.tokens import TokenCounts

@@ -2,25 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.stats.marks import FILTERED, RESAMPLED, Marks
-from featstats_pl.stats.moments import Groups, MeanAndVariance, Moments
+from featstats_pl.stats.mean_and_variance import Groups, MeanAndVariance
+from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.statistic import Statistic, Weighable
 from featstats_pl.stats.table import STATISTICS
+from featstats_pl.stats.utterance import Skip
 
 Kind = TypeVar("Kind", bound=Statistic)
-
-
-class Skip(NamedTuple):
-    id: str
-    place: str
-    reason: str
-    kind: Literal["empty", "damaged", "unreadable"]
-    whole_shard: bool = False
-    missing_path: str | None = None
-    source: str = ""
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from featstats_pl.base.arrays import Array, Float64
-from featstats_pl.output.result import Result
+from featstats_pl.output.result import StoredResult
 from featstats_pl.stats.histogram import Histogram
 from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.profile import STEPS_PER_OCTAVE, Profile
@@ -56,7 +56,7 @@ def _axes(x_label: str, y_label: str, height: float = 3.0) -> Axes:
     return figure.add_subplot(xlabel=x_label, ylabel=y_label)
 
 
-def _over_bins(result: Result, y_label: str, height: float = 3.0) -> Axes:
+def _over_bins(result: StoredResult, y_label: str, height: float = 3.0) -> Axes:
     """Bins evenly spaced, labelled with their frequencies where those are known."""
     axes = _axes("Frequency (Hz)" if result.axis else "Bin", y_label, height)
     axes.set_xlim(-0.5, len(result.mean) - 0.5)
@@ -71,13 +71,13 @@ def _legend(axes: Axes) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 0.98), ncols=6, borderaxespad=0)
 
 
-def _band(axes: Axes, result: Result, colour: str, name: str) -> None:
+def _band(axes: Axes, result: StoredResult, colour: str, name: str) -> None:
     bins, mean, std = np.arange(len(result.mean)), result.mean, result.std
     axes.plot(bins, mean, color=colour, label=f"{name}mean", marker="." if len(bins) < 16 else None)
     axes.fill_between(bins, mean - std, mean + std, color=colour, alpha=0.2, linewidth=0, label="± deviation")
 
 
-def moments(result: Result, other: Result | None) -> Axes:
+def moments(result: StoredResult, other: StoredResult | None) -> Axes:
     axes = _over_bins(result, "Value")
     _band(axes, result, COLOURS[0], "")
     if profile := result.tally.get(Profile):
@@ -89,7 +89,7 @@ def moments(result: Result, other: Result | None) -> Axes:
     return axes
 
 
-def shift(result: Result, means: Float64, ratios: Float64) -> Axes:
+def shift(result: StoredResult, means: Float64, ratios: Float64) -> Axes:
     axes = _over_bins(result, "In the other's deviations", 2.4)
     axes.axhline(0, color="black", linewidth=0.6)
     axes.plot(means, color=COLOURS[0], label="shift of the mean")
@@ -98,7 +98,7 @@ def shift(result: Result, means: Float64, ratios: Float64) -> Axes:
     return axes
 
 
-def distribution(result: Result, histogram: Histogram) -> Axes:
+def distribution(result: StoredResult, histogram: Histogram) -> Axes:
     levels = np.linspace(histogram.low.min(), histogram.high.max(), _HEAT_ROWS + 1)
     levels = levels if levels[0] < levels[-1] else np.linspace(levels[0] - 1, levels[0] + 1, _HEAT_ROWS + 1)
     below = np.pad(histogram.counts.cumsum(axis=1), ((0, 0), (1, 0)))
@@ -126,7 +126,7 @@ def lengths(counts: Counter[int], seconds_per_frame: float) -> Axes:
     return axes
 
 
-def curves(result: Result, parts: list[Moments]) -> Axes:
+def curves(result: StoredResult, parts: list[Moments]) -> Axes:
     axes = _over_bins(result, "Mean", 2.6)
     for part, colour in zip(parts, COLOURS, strict=False):
         axes.plot(part.mean, color=colour, linewidth=1.2)
@@ -135,7 +135,7 @@ def curves(result: Result, parts: list[Moments]) -> Axes:
     return axes
 
 
-def error_bars(result: Result, sample: dict[str, Any]) -> Axes:
+def error_bars(result: StoredResult, sample: dict[str, Any]) -> Axes:
     axes = _over_bins(result, "Error, in deviations", 2.4)
     bins = np.arange(len(result.mean))
     for offset, key, colour, name in (

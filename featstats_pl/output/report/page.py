@@ -12,7 +12,7 @@ from featstats_pl.output.findings import PICTURED, Finding, unusual_utterances
 from featstats_pl.output.formats.tokens import usage
 from featstats_pl.output.formats.writers import Files
 from featstats_pl.output.report.shift import Shift
-from featstats_pl.output.result import Result
+from featstats_pl.output.result import StoredResult
 from featstats_pl.output.summary import facts, frame_shares, skip_counts
 from featstats_pl.stats.marks import EXAMPLES, FILTERED
 from featstats_pl.stats.moments import Moments
@@ -24,7 +24,7 @@ _MOST_ROWS = 20
 
 
 @dataclass
-class Section:
+class PageSection:
     title: str
     note: str = ""
     chart: Any = None  # Matplotlib axes
@@ -34,7 +34,9 @@ class Section:
     pictured: list[str] = field(default_factory=list)  # ids
 
 
-def _by_part(result: Result, title: str, parts: dict[str, Moments], shares: dict[str, float], charts: Any) -> Section:
+def _by_part(
+    result: StoredResult, title: str, parts: dict[str, Moments], shares: dict[str, float], charts: Any
+) -> PageSection:
     largest = heapq.nlargest(_MOST_ROWS, parts.items(), key=lambda pair: pair[1].count)
     hours = result.tally.seconds / result.frames / 3600
     rows: list[tuple[object, ...]] = [
@@ -48,26 +50,26 @@ def _by_part(result: Result, title: str, parts: dict[str, Moments], shares: dict
     ]
     note = f"The largest {len(largest)} of {len(parts):,}." if len(parts) > len(largest) else ""
     chart = charts.curves(result, [part for _, part in largest]) if len(parts) > 1 else None
-    return Section(title, note, chart, ("Name", "Hours", "Frames", "Share"), rows, charts.COLOURS if chart else ())
+    return PageSection(title, note, chart, ("Name", "Hours", "Frames", "Share"), rows, charts.COLOURS if chart else ())
 
 
-def _of_moments(result: Result, shift: Shift | None, charts: Any) -> Iterator[Section]:
+def _of_moments(result: StoredResult, shift: Shift | None, charts: Any) -> Iterator[PageSection]:
     tally = result.tally
-    yield Section("Mean, deviation and range", chart=charts.moments(result, shift and shift.other))
+    yield PageSection("Mean, deviation and range", chart=charts.moments(result, shift and shift.other))
     if shift:
-        yield Section("Shift", shift.in_words(), charts.shift(result, shift.means, shift.ratios))
+        yield PageSection("Shift", shift.in_words(), charts.shift(result, shift.means, shift.ratios))
     if result.sample and "mean_error" in result.sample:
-        yield Section("Error bars", facts(result)["A sample"], charts.error_bars(result, result.sample))
+        yield PageSection("Error bars", facts(result)["A sample"], charts.error_bars(result, result.sample))
     if profile := tally.get(Profile):
-        yield Section("Distribution of values", chart=charts.distribution(result, profile.histogram))
-        yield Section("Durations", chart=charts.lengths(profile.lengths, tally.seconds / tally.frames))
+        yield PageSection("Distribution of values", chart=charts.distribution(result, profile.histogram))
+        yield PageSection("Durations", chart=charts.lengths(profile.lengths, tally.seconds / tally.frames))
     if sources := {name: part.moments for name, part in tally.sources.items() if part.moments}:
         yield _by_part(result, "By source", sources, frame_shares(result), charts)
     if tally.groups and result.settings.get("group_by") != "source":
         yield _by_part(result, f"By {result.settings.get('group_by')}", tally.groups, {}, charts)
     if unusual := unusual_utterances(result):
         rows: list[tuple[object, ...]] = [(one.id, one.how, f"{one.deviations:.1f}") for one in unusual]
-        yield Section(
+        yield PageSection(
             "The most unusual utterances",
             columns=("Id", "Unusually", "Deviations from the rest"),
             rows=rows,
@@ -75,14 +77,14 @@ def _of_moments(result: Result, shift: Shift | None, charts: Any) -> Iterator[Se
         )
 
 
-def _of_tokens(result: Result, charts: Any) -> Iterator[Section]:
+def _of_tokens(result: StoredResult, charts: Any) -> Iterator[PageSection]:
     counts = (result.tally.get(TokenCounts) or TokenCounts()).counts
-    yield Section("Rank against frequency", chart=charts.token_ranks(counts))
+    yield PageSection("Rank against frequency", chart=charts.token_ranks(counts))
     size = usage(counts, result.settings["tokens"]).size
-    yield Section("Codebook usage", facts(result)["Tokens"], charts.token_usage(counts, size))
+    yield PageSection("Codebook usage", facts(result)["Tokens"], charts.token_usage(counts, size))
 
 
-def _of_dropped(result: Result) -> Iterator[Section]:
+def _of_dropped(result: StoredResult) -> Iterator[PageSection]:
     tally = result.tally
     rows: list[tuple[object, ...]] = [
         (
@@ -94,13 +96,15 @@ def _of_dropped(result: Result) -> Iterator[Section]:
     ]
     rows += [(f"skipped: {kind}", f"{count:,}", "") for kind, count in skip_counts(result).items()]
     if rows:
-        yield Section("Skipped and filtered", columns=("Reason", "Items", "Examples"), rows=rows)
+        yield PageSection("Skipped and filtered", columns=("Reason", "Items", "Examples"), rows=rows)
     if tally.skips:
         rows = [skip[:3] for skip in heapq.nsmallest(_MOST_ROWS, tally.skips, key=lambda skip: skip[:3])]
-        yield Section("Skipped items", "skipped.jsonl lists them all.", columns=("Id", "Place", "Reason"), rows=rows)
+        yield PageSection(
+            "Skipped items", "skipped.jsonl lists them all.", columns=("Id", "Place", "Reason"), rows=rows
+        )
 
 
-def _spectrograms(result: Result, charts: Any) -> dict[str, tuple[str, str]]:
+def _spectrograms(result: StoredResult, charts: Any) -> dict[str, tuple[str, str]]:
     """By id: (its PNG in base64, how much of it shows)."""
     found, seconds = {}, result.tally.seconds / max(result.frames, 1)
     for block in result.details.blocks("picture", result.output) if result.details else ():
@@ -115,7 +119,7 @@ def _evidence(ids: list[str], spectrograms: dict[str, tuple[str, str]]) -> list[
 
 
 def report_files(
-    result: Result, findings: list[Finding], shift: Shift | None = None, *, if_collected: bool = False
+    result: StoredResult, findings: list[Finding], shift: Shift | None = None, *, if_collected: bool = False
 ) -> Files:
     tokens = (result.tally.get(TokenCounts) or TokenCounts()).counts
     collected = bool(result.tally.get(Profile) or tokens)

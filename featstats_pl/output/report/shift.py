@@ -9,21 +9,21 @@ from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.output.formats.writers import VARIANCE_FLOOR
 from featstats_pl.output.identity import frontend_differences
 from featstats_pl.output.reference import FOREIGN
-from featstats_pl.output.result import Result
+from featstats_pl.output.result import StoredResult
 
 SMALL_SHIFT, LARGE_SHIFT = 0.1, 0.5  # rules of thumb, in deviations
 
 
 @dataclass(frozen=True)
 class Shift:
-    other: Result
+    other: StoredResult
     name: str
     means: Float64  # [D], in the other's deviations
     ratios: Float64  # [D], of the deviations
     frontend_changes: list[str]
 
     @classmethod
-    def between(cls, result: Result, other: Result, name: str) -> "Shift":
+    def between(cls, result: StoredResult, other: StoredResult, name: str) -> "Shift":
         if len(result.mean) != len(other.mean):
             raise FeatstatsError(f"Cannot compare {len(result.mean)} bins with the {len(other.mean)} in {name}.")
         ours, theirs = (np.sqrt(np.maximum(one.var, VARIANCE_FLOOR)) for one in (result, other))

@@ -1,0 +1,95 @@
+"""The training set and the evaluation sets of a config, surveyed and checked against what it asks of them."""
+
+import logging
+
+from featstats_pl.base.errors import ConfigError, FeatstatsError, counted, first_few
+from featstats_pl.config.schema import DataConfig
+from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.reader import Reader, Task
+from featstats_pl.data.survey import Survey, SurveyNeeds
+from featstats_pl.data.training.corpus import Corpus, Surveyor
+from featstats_pl.data.training.draws import Mixer
+from featstats_pl.data.training.epochs import Epochs
+from featstats_pl.stats.guards import check_losses, matched_lines
+from featstats_pl.stats.mixture import Mixture
+
+log = logging.getLogger(__name__)
+
+
+def check_trainable(pipeline: Pipeline) -> None:
+    data = pipeline.config.data
+    if data.class_path:
+        raise ConfigError(f"This config names your own data module, {data.class_path}. Train with that.")
+    if pipeline.config.frontend is None:
+        if data.augment.speed or data.augment.noise or data.augment.trim_silence:
+            raise ConfigError("data.augment changes waveforms, but these sources hold stored features.")
+        if data.waveforms:
+            raise ConfigError("data.waveforms needs audio, but these sources hold stored features.")
+
+
+def _check_durations(corpus: Corpus, data: DataConfig, key: str, slowest: float, warns: bool) -> None:
+    if not data.batch_duration:
+        return
+    if in_frames := corpus.sources_in_frames():
+        raise ConfigError(
+            f"data.batch_duration needs durations, and the features in {first_few(sorted(in_frames))} have none. "
+            "Use data.batch_size."
+        )
+    if warns and (too_long := int((corpus.lengths / slowest > data.batch_duration).sum())):
+        log.warning(
+            "%s of data.%s can be longer than data.batch_duration (%g s), and then make a batch alone. "
+            "data.max_duration leaves such utterances out of training.",
+            *(counted(too_long, "utterance"), key, data.batch_duration),
+        )
+
+
+def _check_fields(found: Survey, reader: Reader) -> None:
+    """A manifest is asked afresh: its shards keep their keys when only its fields change, so the index may be old."""
+    of_archives = (index.fields for shard, index in found.indexes.items() if shard.count is None)
+    absent = set(reader.wanted.fields).difference(*of_archives)
+    listed = (item for shard in found.indexes if shard.count is not None for item in reader.items(Task(shard)))
+    while absent:
+        if (item := next(listed, None)) is None:
+            raise ConfigError(f"data.fields: no utterance of data.sources has a field '{min(absent)}'.")
+        absent.difference_update(item.fields or ())
+
+
+def training_epochs(surveyor: Surveyor, reader: Reader, mixture: Mixture | None) -> Epochs:
+    data, warns = surveyor.config.data, surveyor.ranks.is_first
+    # A source whose files are partly gone keeps its share, so these must be found before the shares are set.
+    by_sizes = mixture is not None and mixture.by != "repeat"
+    corpus = Corpus(surveyor("sources", reader, SurveyNeeds(lengths=True, health=by_sizes and reader.skip_bad)))
+    _check_fields(corpus.survey, reader)
+    reader.excluded.check(corpus.survey.exclusion_matches, warns=warns)
+    speed = data.augment.speed
+    _check_durations(corpus, data, "sources", min(speed.min_rate, 1) if speed else 1, warns)
+    check_losses(corpus.known_losses(), data.max_bad_share)
+    if data.temperature is not None and set() < (in_frames := corpus.sources_in_frames()) < set(corpus.sources):
+        raise ConfigError(
+            f"data.temperature: only some sources have durations, and not {first_few(sorted(in_frames))}."
+        )
+    times_seen = mixture.times_seen(corpus.sizes()) if mixture else None
+    if mixture and not times_seen:
+        raise FeatstatsError("No data is left: every utterance was skipped.")
+    if mixture and times_seen and warns and (empty := [name for name in mixture.values if name not in times_seen]):
+        log.warning("The mixture goes without %s, of which no utterance is left.", first_few(empty))
+    return Epochs(Mixer(corpus, data.seed, times_seen, speed))
+
+
+def evaluation_epochs(surveyor: Surveyor, reader: Reader, key: str) -> list[Epochs]:
+    """For the sources under `data.<key>`: one in all, or with `data.val_separate` one for each."""
+    data = surveyor.config.data
+    if not (sources := getattr(data, key)):
+        return []
+    if any(source.weight or source.repeat for source in sources):
+        raise ConfigError(f"data.{key}: only data.sources are mixed. Leave weight and repeat out.")
+    corpora = [
+        Corpus(surveyor(key, reader, SurveyNeeds(lengths=True), only))
+        for only in (range(len(sources)) if data.val_separate else [None])
+    ]
+    for corpus in corpora:
+        matched_lines(corpus.survey.exclusion_matches)
+        if data.max_bad_share is None:  # one that is given is for training
+            check_losses(corpus.known_losses(), None)
+        _check_durations(corpus, data, key, 1, surveyor.ranks.is_first)
+    return [Epochs(Mixer(corpus, None, None, None)) for corpus in corpora]

@@ -1,0 +1,272 @@
+"""One task's features to its tally, and to its piece of a dump. Runs in a worker or beside the device alike."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from featstats_pl.base.arrays import Array
+from featstats_pl.base.errors import BadItem, ConfigError, NothingToCount
+from featstats_pl.config.schema import Config
+from featstats_pl.data.reader import TOO_SHORT, End, Reader, Task
+from featstats_pl.data.workers import NumberedTasks
+from featstats_pl.frontends.base import UNNAMED
+from featstats_pl.kernels.jit import seconds_compiling
+from featstats_pl.passes.dump.pieces import PieceWriter
+from featstats_pl.stats import marks
+from featstats_pl.stats.profile import Profile
+from featstats_pl.stats.statistic import Options, Statistic, SummedBatch
+from featstats_pl.stats.sums import ChunkSums, FrameSums
+from featstats_pl.stats.table import STATISTICS
+from featstats_pl.stats.tally import Tally, check_widths
+from featstats_pl.stats.utterance import Skip, Utterance
+from featstats_pl.stats.utterances import CLIPPED_SHARE, Rows, UtteranceRows
+
+LENGTH_SLACK = 160  # samples
+_BATCH_UTTERANCES, _BATCH_VALUES = 256, 1 << 27
+_TICK_SECONDS = 0.5
+
+
+@dataclass
+class Timing:
+    """Seconds, added over processes."""
+
+    reading: float = 0.0
+    decoding: float = 0.0
+    computing: float = 0.0
+    compiling: float = 0.0  # the most in one task, since workers wait for the same kernel side by side
+
+    def add(self, other: "Timing") -> None:
+        self.reading += other.reading
+        self.decoding += other.decoding
+        self.computing += other.computing
+        self.compiling = max(self.compiling, other.compiling)
+
+
+class Tick(NamedTuple):
+    """A task is still going."""
+
+    number: int
+    progress: float
+    seconds: float
+    rows: list[tuple[str, Rows]]  # by output, since the last message
+
+
+class Done(NamedTuple):
+    number: int
+    tally: Tally
+    timing: Timing
+    rows: list[tuple[str, Rows]]
+
+
+@dataclass(frozen=True)
+class Counting:
+    """What a run counts."""
+
+    reader: Reader
+    options: Options
+    of_sums: list[type[Statistic]]
+    of_frames: list[type[Statistic]]
+    pieces: Path | None  # the folder for a dump's pieces
+
+    @classmethod
+    def of(cls, config: Config, reader: Reader, pieces: Path | None = None) -> "Counting":
+        if len(reader.outputs) > 1 and not config.stats.of_values:
+            raise ConfigError(f"Tokens are counted in one output, but the front end gives {', '.join(reader.outputs)}.")
+        chosen = [kind for kind in STATISTICS if kind.is_chosen(config)]
+        of_sums, of_frames = ([kind for kind in chosen if kind.needs_frames == needs] for needs in (False, True))
+        return cls(reader, Options(config, reader.axis), of_sums, of_frames, pieces)
+
+    @property
+    def needs_frames(self) -> bool:
+        return bool(self.of_frames or self.pieces)
+
+    @property
+    def subsampled(self) -> bool:
+        return Profile in self.of_sums
+
+    def in_worker(self, reader: Reader, tasks: NumberedTasks) -> Iterator[Tick | Done]:
+        """A data set's last stage. It also runs the front end, so a worker sends back only tallies."""
+        for number, task in tasks:
+            counter, started, compiling = TaskCounter(self, number, task), time.perf_counter(), seconds_compiling()
+            for event in reader.features(task):
+                if isinstance(event, End):
+                    computing = time.perf_counter() - started - event.reading_seconds - event.decoding_seconds
+                    yield counter.finish(event, computing, seconds_compiling() - compiling)
+                    break
+                if isinstance(event, Utterance):
+                    counter.end_utterance(event)
+                else:
+                    for name, frames in event.items():
+                        counter.add(name, frames, None)
+                if tick := counter.tick():
+                    yield tick
+
+
+@dataclass
+class _OutputCount:
+    """One output's share of a task."""
+
+    tally: Tally
+    piece: PieceWriter | None
+    width: int = 0
+    whole: list[tuple[Utterance, FrameSums]] = field(default_factory=list)  # waiting to be added in one batch
+    whole_values: int = 0
+    # Of the utterance under way, which counts only once it is known to be whole:
+    frames: int = 0
+    sums: FrameSums = field(default_factory=FrameSums)
+    statistics: list[Statistic] = field(default_factory=list)
+
+
+class TaskCounter:
+    def __init__(self, counting: Counting, number: int, task: Task) -> None:
+        self.counting, self.reader, self.number, self.task = counting, counting.reader, number, task
+        self._tally, self._progress, self._next_tick = Tally(), 0.0, time.monotonic() + _TICK_SECONDS
+        self._marked: dict[str, list[str]] = defaultdict(list)
+        self._outputs: dict[str, _OutputCount] = {}
+        self.problem: BadItem | None = None  # with the utterance under way
+        for name in self.reader.outputs:
+            tally = self._tally if name == UNNAMED else self._tally.outputs.setdefault(name, Tally())
+            tally.statistics = {kind: kind() for kind in counting.of_sums + counting.of_frames}
+            piece = PieceWriter(counting.pieces / name, task.key) if counting.pieces else None
+            self._outputs[name] = _OutputCount(tally, piece)
+
+    def add(self, name: str, frames: Array | None, sums: ChunkSums | None) -> None:
+        """A chunk's frames [frames, D], or the sums that a device took of them, or both."""
+        output, counting = self._outputs[name], self.counting
+        count = len(frames) if frames is not None else sums.frames if sums else 0
+        if self.problem or not count:
+            return
+        output.frames += count
+        try:
+            if frames is not None:
+                frames = output.piece.write(frames) if output.piece else frames
+                if counting.of_sums and not sums:
+                    output.sums.add_frames(frames, counting.subsampled)
+            if sums:
+                output.sums.add(sums)
+            if frames is not None and counting.of_frames:
+                output.statistics = output.statistics or [kind() for kind in counting.of_frames]
+                for statistic in output.statistics:
+                    statistic.see(frames, counting.options)
+        except BadItem as error:
+            self.problem = error
+
+    def end_utterance(self, utterance: Utterance) -> None:
+        outputs, self._progress = self._outputs, utterance.progress
+        if not (utterance.skip or utterance.filtered_by):
+            try:
+                if self.problem or not any(output.frames for output in outputs.values()):
+                    raise self.problem or NothingToCount(TOO_SHORT)
+                for statistic in (one for output in outputs.values() for one in output.statistics):
+                    statistic.end_utterance(self.counting.options)
+            except BadItem as error:
+                self.reader.reject(utterance, error)
+        counts = not (utterance.skip or utterance.filtered_by)
+        if not utterance.filtered_by and (utterance.planned_length or counts):
+            self._tally.planned_utterances += 1
+            self._tally.planned_length += utterance.planned_length or utterance.seconds
+        if utterance.filtered_by:
+            self._marked[marks.FILTERED + utterance.filtered_by].append(utterance.exclusion or utterance.id)
+        elif utterance.skip:
+            self._tally.skips.append(utterance.skip)
+        else:
+            for label in _labels(utterance, self.reader):
+                self._marked[label].append(utterance.id)
+            if UNNAMED not in outputs:
+                _count(self._tally, utterance, sum(output.frames for output in outputs.values()))
+        for name, output in outputs.items():
+            if counts and output.frames:
+                self._keep(output, utterance)
+            elif counts:
+                output.tally.skips.append(Skip(utterance.id, utterance.place, f"no frame of {name} counts", "empty"))
+            if output.piece:
+                output.piece.end_utterance(utterance.position, keep=counts)
+            output.frames, output.sums, output.statistics = 0, FrameSums(), []
+        self.problem = None
+
+    def _keep(self, output: _OutputCount, utterance: Utterance) -> None:
+        if self.counting.of_sums:
+            width = output.sums.rows.shape[1]
+            output.width = output.width or width
+            check_widths((output.width, output.tally.example_place), (width, utterance.place))
+            output.whole.append((utterance, output.sums))
+            output.whole_values += output.frames * width
+        _count(output.tally, utterance, output.frames)
+        for statistic in output.statistics:
+            output.tally.statistics[type(statistic)].merge(statistic)
+        if len(output.whole) >= _BATCH_UTTERANCES or output.whole_values >= _BATCH_VALUES:
+            self._update(output)
+
+    def _update(self, output: _OutputCount) -> None:
+        if output.whole:
+            utterances, sums = map(list, zip(*output.whole, strict=True))
+            frames, rows = np.array([one.frames for one in sums]), np.array([one.rows for one in sums])
+            batch = SummedBatch(utterances, sums, frames, rows, output.tally.marks)
+            for kind in self.counting.of_sums:
+                output.tally.statistics[kind].update(batch, self.counting.options)
+        output.whole, output.whole_values = [], 0
+
+    def tick(self) -> Tick | None:
+        if (now := time.monotonic()) < self._next_tick:
+            return None
+        self._next_tick = now + _TICK_SECONDS
+        return Tick(self.number, self._progress, self._tally.seconds, self._take_rows())
+
+    def _take_rows(self) -> list[tuple[str, Rows]]:
+        found = ((name, output.tally.get(UtteranceRows)) for name, output in self._outputs.items())
+        return [(name, rows) for name, statistic in found if statistic for rows in statistic.take()]
+
+    def finish(self, end: End, computing_seconds: float, compiling_seconds: float) -> Done:
+        timing = Timing(end.reading_seconds, end.decoding_seconds, computing_seconds)
+        if compiling_seconds:  # they are inside the stages' seconds, and would pass for slow decoding
+            timing = Timing(compiling=compiling_seconds)
+        for output in self._outputs.values():
+            self._update(output)
+        rows = self._take_rows()
+        for output in self._outputs.values():
+            output.tally.statistics = output.tally.statistics if output.tally.frames else {}
+            if output.piece:
+                output.piece.finish(end.content or "", keep=not end.lost)
+        for label, ids in self._marked.items():
+            self._tally.marks.add(label, ids)
+        tally = Tally(skips=_skips_of(self.task, end.lost)) if end.lost else self._tally
+        tally.contents = {self.task.key: end.content} if end.content else {}
+        return Done(self.number, tally, timing, rows)
+
+
+def _count(tally: Tally, utterance: Utterance, frames: int) -> None:
+    tally.utterances += 1
+    tally.frames += frames
+    tally.seconds += utterance.seconds
+    tally.example_place = tally.example_place or utterance.place
+
+
+def _skips_of(task: Task, lost: Skip) -> list[Skip]:
+    """A stretch that is lost takes only its own items with it, since the shard's others may have been counted."""
+    if task.positions is None or task.stretch_bytes is None:
+        return [lost]
+    return [lost._replace(id=f"{lost.id}, item {position}", whole_shard=False) for position in task.positions.tolist()]
+
+
+def _labels(utterance: Utterance, reader: Reader) -> Iterator[str]:
+    facts, frontend, wanted = utterance.facts, reader.frontend, reader.wanted
+    if wanted.field and utterance.group is None:
+        yield marks.UNGROUPED
+    if wanted.text_length and not utterance.has_text:
+        yield marks.UNTRANSCRIBED
+    if frontend is None:
+        return
+    yield f"{marks.RATE}{facts.sample_rate}"
+    if facts.sample_rate != frontend.options.sample_rate:
+        yield marks.RESAMPLED
+    if facts.mixed:
+        yield marks.MIXED
+    if facts.samples and facts.clipped / facts.samples > CLIPPED_SHARE:
+        yield marks.CLIPPED
+    if utterance.listed_samples is not None and abs(facts.samples - utterance.listed_samples) > LENGTH_SLACK:
+        yield marks.OTHER_LENGTH

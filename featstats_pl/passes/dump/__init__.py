@@ -1,0 +1,1 @@
+"""Storing the features while they are counted."""

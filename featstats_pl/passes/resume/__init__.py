@@ -1,0 +1,1 @@
+"""What an interrupted pass leaves for the next one."""

@@ -1,0 +1,1 @@
+"""Which tasks a pass reads, and in how many rounds."""
