@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+from featstats_pl.passes.epoch import Epoch, Step
 
 import featstats_pl
 from benchmarks.corpus import corpus, made_once
@@ -19,11 +20,10 @@ from benchmarks.measure import Bench, header, row
 from featstats_pl.audio.stream import AudioFacts
 from featstats_pl.audio.waveform import waveform_blocks
 from featstats_pl.config.load import load_config
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.data.reader import Task
-from featstats_pl.passes.counting.device import DeviceCounter
+from featstats_pl.passes.counting.device_counter import DeviceCounter
 from featstats_pl.passes.counting.task_counter import Counting
-from featstats_pl.passes.epoch import Epoch, Step
 
 HOURS = 2
 MANY_FILES = 16_500
@@ -51,17 +51,17 @@ def _count(counting: Counting, task: Task) -> None:
 def report(bench: Bench) -> None:
     header("Input", "CPU time that collecting for the report adds")
     for kind, name in (("shards", "FLAC shards"), ("wav", "WAV files")):
-        pipeline = Pipeline(load_config(_config(bench, kind)))
-        configs = (load_config(pipeline.config, [f"output.report={wish}"]) for wish in ("false", "true"))
-        ways = [partial(_count, Counting.of(config, pipeline.reader)) for config in configs]
-        plain, with_report = _in_turns([Task(shard) for shard in pipeline.plan.shards], *ways)
+        prepared = PreparedData(load_config(_config(bench, kind)))
+        configs = (load_config(prepared.config, [f"output.report={wish}"]) for wish in ("false", "true"))
+        ways = [partial(_count, Counting.of(config, prepared.reader)) for config in configs]
+        plain, with_report = _in_turns([Task(shard) for shard in prepared.plan.shards], *ways)
         row(name, f"{with_report / plain - 1:.1%}")
 
 
-def _worker(pipeline: Pipeline) -> np.ndarray:
+def _worker(prepared: PreparedData) -> np.ndarray:
     """(reading and decoding to float samples, all that a worker does for a device)."""
-    reader = pipeline.reader
-    counter = DeviceCounter(Counting.of(pipeline.config, reader), [], reader.frontend, 0, None)
+    reader = prepared.reader
+    counter = DeviceCounter(Counting.of(prepared.config, reader), [], reader.frontend, 0, None)
 
     def decode(task: Task) -> None:
         for item in task.shard.items(reader.wanted):
@@ -74,7 +74,7 @@ def _worker(pipeline: Pipeline) -> np.ndarray:
             if batch.slot is not None:
                 counter.packer.slots.give_back(batch.slot)
 
-    return _in_turns([Task(shard) for shard in pipeline.plan.shards], decode, pack)
+    return _in_turns([Task(shard) for shard in prepared.plan.shards], decode, pack)
 
 
 def _many_files(bench: Bench) -> str:
@@ -125,7 +125,7 @@ def device(bench: Bench) -> None:
     header("Input", "A worker over decoding alone", "A worker, CPU-s/h", "The rank", "Worker over rank")
     for kind, name in (("shards", "FLAC shards"), ("flac", "FLAC files")):
         config = _config(bench, kind, frontend_on="device", num_workers=1)
-        decoding, packing = _worker(Pipeline(load_config(config)))
+        decoding, packing = _worker(PreparedData(load_config(config)))
         worker, rank = _in_a_pass(config, config["data"]["sources"] * 20 if kind == "shards" else [_many_files(bench)])
         row(name, f"{packing / decoding:.2f}x", f"{worker:.3f}", f"{rank:.4f}", f"{worker / rank:.1f}x")
 

@@ -58,7 +58,7 @@ def test_a_truncated_shard_never_passes_for_whole(shards):
     fit("data.on_error=skip").ok()
     assert_caiman(stats(), shards[7:])
     assert [line["id"] for line in skipped()] == ["shard-0.tar"]
-    fit("data.on_error=skip", "data.max_bad_share=0.3").failed(1, "33.3%", "1 whole shards")
+    fit("data.on_error=skip", "data.max_bad_share=0.3").failed(1, "33.3%", "1 whole shard")
 
 
 def test_a_vanished_mount_breaks_the_error_budget_and_is_read_once_it_is_back(clips):

@@ -65,7 +65,7 @@ def test_it_stays_float32_in_a_16_bit_model(preset):
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(features(*given)[0], expected)
     assert torch.equal(torch.nn.Sequential(features).half()[0](*given)[0], expected)
-    with pytest.raises(ValueError, match="rounded to torch.bfloat16"):
+    with pytest.raises(ValueError, match=r"rounded to torch\.bfloat16"):
         features.bfloat16()(given[0].bfloat16(), given[1])
     assert features.double()(*given)[0].dtype == torch.float64
 

@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from featstats_pl.config.frontend import LogMelOptions
 from featstats_pl.config.presets import PRESETS
-from featstats_pl.config.schema import Config
 from featstats_pl.frontends.build import build_frontend
 
 
@@ -266,21 +265,8 @@ def test_what_is_recorded_gives_the_same_front_end_again(preset):
         assert LogMelOptions(**front.describe()).model_dump() == front.options.model_dump()
 
 
-@pytest.mark.parametrize("section", [{"preset": "caiman"}, {"preset": "kaldi"}, {"class_path": "some.Module"}])
-@pytest.mark.parametrize("named", [{}, {"resampler": "soxr"}])
-def test_a_config_remembers_whether_it_named_a_resampler(section, named):
-    config = Config.model_validate({"data": {"sources": ["speech"]}, "frontend": {**section, **named}})
-    again = Config.model_validate(config.model_dump(exclude_unset=True))
-    assert config.frontend.resampler_is_default == again.frontend.resampler_is_default == (not named)
-    assert config.frontend.resampler == again.frontend.resampler
-
-
 def test_caiman_keeps_an_fft_of_512_at_a_lower_rate():
     assert frontend("caiman", sample_rate=8000).options.n_fft == 512
-
-
-def test_caiman_resamples_as_dali_does():
-    assert frontend("caiman").describe()["resampler"] == "dali"
 
 
 def test_empty_filters_get_a_warning(caplog):

@@ -56,7 +56,7 @@ def wenet():
     ]
     shards = write("shards/shards_000000000.tar", tar_bytes(members))
     sources = [script("data/train", paths[:3]), write("raw/data.list", raw), write("shard/data.list", shards)]
-    return sources, [*CLIPS * 3, STEREO[:, 0]]
+    return [{"path": path, "repeat": 1} for path in sources], [*CLIPS * 3, STEREO[:, 0]]
 
 
 def espnet():
@@ -90,7 +90,7 @@ def speechbrain():
         write("train.json", json.dumps(records, indent=2)),
         write("train.csv", "ID,duration,wav,spk_id,wrd\n" + rows),
     )
-    return [{"path": path, "root": "corpus"} for path in paths], CLIPS * 2
+    return [{"path": path, "root": "corpus", "repeat": 1} for path in paths], CLIPS * 2
 
 
 LAYOUTS = {  # (sources, the audio or features that the toolkit would take from them)

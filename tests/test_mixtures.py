@@ -7,7 +7,7 @@ import pytest
 import torch
 from running import cli, fit, stats, visible_files, write_config
 from safetensors.numpy import load_file
-from samples import assert_moments, encoded, speech, tar_bytes, write
+from samples import assert_moments, encoded, speech, write
 from test_resume import reused
 
 from featstats_pl import Result
@@ -122,9 +122,3 @@ def test_named_outputs_are_each_a_whole_result(clips, arrangement):
     assert done == total and "peak/feats_stats.npz" in visible_files()
     fit("frontend=caiman").ok()
     assert sorted(os.listdir("out/peak")) == ["cmvn.mat", "feats_stats.npz"]  # what was exported
-
-
-def test_resampled_shards_get_a_word_on_caimans_other_resampler():
-    write("shard.tar", tar_bytes([("u.wav", encoded(speech(0), "WAV", 8000))]))
-    write_config("shard.tar", output={"formats": []})
-    assert "CAIMAN reads shards with resampy" in fit().ok().said

@@ -12,7 +12,7 @@ import pytest
 import soxr
 import torch
 from running import cli, fit, stats, write_config
-from samples import encoded, speech, write, write_clips, write_tar
+from samples import encoded, speech, tar_bytes, write, write_clips, write_tar
 from test_jobs import token_config
 
 CLEAN = [speech(n) * 0.8 ** (n // 18) for n in range(36)]
@@ -135,6 +135,9 @@ def test_check_names_what_differs(corpus, shards):
     cli(*CHECK, "frontend.n_mels=64").failed(1, "frontend.n_mels is 80 in out but 64 in the config")
     cli(*CHECK, "data.max_duration=3").failed(1, "data.max_duration is unset in out but 3.0")
     os.rename("shard-1.tar", "shard-3.tar")
+    cli(*CHECK).ok()
+    os.remove("shard-3.tar")
+    write("shard-3.tar", tar_bytes([("new.flac", encoded(speech(1)))]))
     write("speech/new.flac", encoded(speech(0)))
     cli(*CHECK).failed(1, "added: shard-3.tar", "removed: shard-1.tar", "changed: speech")
     fit().ok()

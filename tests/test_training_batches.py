@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -109,7 +110,7 @@ def test_missing_files_thin_all_batches_alike_and_are_counted(listed, caplog):
 
 def test_max_bad_share_stops_training_early():
     configure(write_manifest("a", 200, missing=range(198)), batch_size=2, on_error="skip", max_bad_share=0.05)
-    with pytest.raises(FeatstatsError, match=r"max_bad_share \(0.05\) allows: already 11 of the 200.*a\d+\.wav"):
+    with pytest.raises(FeatstatsError, match=r"max_bad_share \(0.05\): 11 of 200 utterances.*a\d+\.wav"):
         list(data_module().train_dataloader())
     configure(write("a.txt", "\n".join(f"a{n:03}.wav" for n in range(200))), on_error="skip", max_bad_share=0.05)
     with pytest.raises(FeatstatsError, match=r"99\.0% of the data is bad"):
@@ -126,6 +127,7 @@ def test_an_archive_that_is_lost_after_set_up_costs_only_its_own_utterances(capl
 
 def test_a_second_start_reads_only_shards_that_changed(opened_archives):
     configure(write_archives("b", 3, 4), batch_duration=1, max_duration=0.45)
+    time.sleep(0.05)  # a file that has only just changed is not trusted to stay so
     first = names(data_module().train_dataloader())
     opened_archives.clear()
     loader = data_module().train_dataloader()
@@ -139,6 +141,7 @@ def test_a_second_start_reads_only_shards_that_changed(opened_archives):
 
 def test_a_damaged_or_unwritable_index_only_costs_time(caplog):
     configure(write_archives("b", 2, 4), batch_duration=1)
+    time.sleep(0.05)
     expected = names(data_module().train_dataloader())
     (path,) = Path("out/.featstats/index").iterdir()
     whole = path.read_bytes()
@@ -164,4 +167,4 @@ def test_excluded_ids_stay_out_and_unknown_ones_are_named(caplog):
     for _ in ("surveyed", "from the index"):
         caplog.clear()
         assert sorted(names(data_module().train_dataloader())) == ["b000", "b002", "b003", "b005"]
-        assert "1 of 3 ids match nothing in data.sources: b9" in caplog.text
+        assert "1 id matched nothing: b9" in caplog.text

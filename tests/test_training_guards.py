@@ -1,14 +1,10 @@
 """What would make training differ from its statistics, or from an unbroken run, is refused or named."""
 
-import json
-from pathlib import Path
-
 import lightning
 import numpy as np
 import pytest
 import torch
-from running import Running, fit, rank_environments, together
-from samples import write
+from running import Running, rank_environments, together
 from training_runs import QUIET, configure, data_module, noting_model, write_manifest
 
 from featstats_pl import AudioDataModule, FeatstatsError
@@ -26,7 +22,7 @@ def read_a_loader_that_was_made_early():
 def set_up_with_a_resampler_for_each_rank():
     torch.distributed.init_process_group("gloo")
     data = data_module(f"frontend.resampler={('soxr', 'dali')[torch.distributed.get_rank()]}")
-    with pytest.raises(FeatstatsError, match="different resamplers"):
+    with pytest.raises(FeatstatsError, match="different front ends"):
         data.setup("fit")
     torch.distributed.barrier()
 
@@ -38,13 +34,17 @@ def test_ranks_that_would_train_wrongly_are_refused(on_each_rank):
 
 
 @pytest.mark.parametrize("in_the_model", [0.0, 1e-3])
-def test_dither_in_both_the_loader_and_the_model_is_named(caplog, in_the_model):
+def test_dither_in_both_the_loader_and_the_model_is_refused(in_the_model):
     configure(write_manifest("a", 8), frontend={"preset": "caiman", "dither": 1e-3}, waveforms=True)
     model = noting_model()
     model.features = Features({"preset": "caiman", "dither": in_the_model})
-    lightning.Trainer(max_epochs=0, callbacks=[StatsCallback()], **QUIET).fit(model, data_module())
-    assert len(model.features.normalize.mean) == 80
-    assert ("Both the loader and the model" in caplog.text) == bool(in_the_model)
+    trainer = lightning.Trainer(max_epochs=0, callbacks=[StatsCallback()], **QUIET)
+    if in_the_model:
+        with pytest.raises(FeatstatsError, match="Both the loader and the model"):
+            trainer.fit(model, data_module())
+    else:
+        trainer.fit(model, data_module())
+        assert len(model.features.normalize.mean) == 80
 
 
 def test_resuming_a_wrapped_loader_names_the_batches_that_it_misses(caplog):
@@ -62,15 +62,6 @@ def test_resuming_a_wrapped_loader_names_the_batches_that_it_misses(caplog):
     train(None, max_steps=2).save_checkpoint("cut.ckpt")
     train("cut.ckpt", max_epochs=2)
     assert "its last 4 batches are missed" in caplog.text
-
-
-def test_wrong_durations_are_named_where_they_set_the_mixture():
-    lines = [json.loads(line) for line in Path(write_manifest("a", 4)).read_text().splitlines()]
-    rows = [f"{one['audio_filepath']},{one['duration'] + (number == 2)}" for number, one in enumerate(lines)]
-    configure(write("a.csv", "\n".join(["path,duration", *rows])), write_manifest("b", 3))
-    assert "manifest's duration" not in fit().ok().said
-    said = fit("data.temperature=0.5").ok().said
-    assert "1 utterances are over 0.1 s off the manifest's duration" in said and "such as a002.wav." in said
 
 
 @pytest.mark.parametrize("widths", [(4, 1), (1, 4)])

@@ -130,8 +130,8 @@ def test_a_position_in_other_data_is_not_applied(change, word, caplog):
         train("stopped.ckpt", overrides=[change], max_epochs=1).steps == train(overrides=[change], max_epochs=1).steps
     )
     assert f"does not apply, since these have changed: {word}." in caplog.text
-    with pytest.raises(FeatstatsError, match="its format is 2"):
-        data_module().train_dataloader().load_state_dict({"format": 2})
+    with pytest.raises(FeatstatsError, match="its format is 4"):
+        data_module().train_dataloader().load_state_dict({"format": 4})
 
 
 class Dies(lightning.Callback):

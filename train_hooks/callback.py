@@ -13,7 +13,7 @@ from featstats_pl.base.lightning_bases import Callback
 from featstats_pl.cluster.ranks import Ranks, joined_ranks
 from featstats_pl.config.load import ConfigLike, load_config
 from featstats_pl.data.module import AudioDataModule
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.frontends.identity import frontend_record, refuse_other_frontend
 from featstats_pl.output.findings import findings
 from featstats_pl.output.identity import frontend_differences
@@ -21,12 +21,12 @@ from featstats_pl.output.reference import FOREIGN, chosen_moments, holds_statist
 from featstats_pl.output.result import FORMAT_VERSION, StoredResult
 from featstats_pl.output.summary import finding_lines
 from featstats_pl.passes.check import RunPass, as_stored, data_changes, sample_problems
-from featstats_pl.passes.job import GivenLoader, Job
+from featstats_pl.passes.fit import run_in_place
+from featstats_pl.passes.job import Job
 from featstats_pl.passes.module import StatsModule
 from featstats_pl.passes.provenance import frontend_provenance, provenance
 from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.tally import Tally
-from featstats_pl.user_loaders.module import describe_instance, loader_of_instance
 from train_hooks.features import Features
 from train_hooks.normalize import Normalize, normalizers_in
 
@@ -64,18 +64,19 @@ class StatsCallback(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get(_IN_A_CHECKPOINT, {}).get("frontend")
         if saved and trainer.state.fn == "fit":
-            refuse_other_frontend(saved, self._job(trainer)[1].frontend)
+            refuse_other_frontend(saved, self._data(trainer)[1].frontend)
             self._resumed = True
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         normalizers = normalizers_in(pl_module, "StatsCallback")
 
-        def run_pass(job: Job, pipeline: Pipeline | None = None) -> StatsModule:
-            return StatsModule._for(job, pipeline)._run_in_place(trainer.strategy.root_device, trainer)
+        def run_pass(job: Job, prepared: PreparedData) -> StatsModule:
+            return run_in_place(job, prepared, trainer.strategy.root_device, trainer)
 
         with isolate_rng(), joined_ranks() as ranks:
-            job, trained_on = self._job(trainer)
-            result = self._usable(job, trained_on, ranks, run_pass) or run_pass(job).result
+            to_read, trained_on = self._data(trainer)
+            job = Job(to_read.config)
+            result = self._usable(to_read, trained_on, ranks, run_pass) or run_pass(job, to_read).result
             if result.command != FOREIGN:
                 _refuse(_of_another_front_end(result, job, trained_on) + _against_the_models(result, pl_module))
         if ranks.is_first:
@@ -102,8 +103,8 @@ class StatsCallback(Callback):
             )
         log.warning("The model keeps its own statistics, which differ from those in the output folder.")
 
-    def _job(self, trainer: Any) -> tuple[Job, Pipeline]:
-        """(the pass, what training reads through)."""
+    def _data(self, trainer: Any) -> tuple[PreparedData, PreparedData]:
+        """(what the pass reads, what training reads)."""
         data = trainer.datamodule
         ours = data if isinstance(data, AudioDataModule) else None
         if self.config is None and ours is None:
@@ -111,33 +112,34 @@ class StatsCallback(Callback):
                 "StatsCallback needs a config, since the Trainer has no AudioDataModule to take one from. For your own "
                 "data module, {'data': {'batch': {...}}} says where its batches hold the values."
             )
-        pipeline = Pipeline(self.config) if self.config else data.pipeline
-        config, loader = pipeline.config, None
-        if not config.data.sources and not config.data.class_path:
+        config = self.config or data.config
+        prepared = PreparedData(config)
+        if not (config.data.sources or config.data.class_path):
             if data is None:
                 raise ConfigError("StatsCallback's config names no data, and the Trainer has no data module.")
-            loader = GivenLoader(
-                lambda run: loader_of_instance(data, config.data, run.ranks, run.trainer),
-                describe_instance(data, config.data),
-            )
-        return Job(config, loader=loader), ours.pipeline if ours else pipeline
+            prepared = PreparedData(config, data)
+        return prepared, ours.prepared if ours else prepared
 
-    def _usable(self, job: Job, trained_on: Pipeline, ranks: Ranks, run_pass: RunPass) -> StoredResult | None:
+    def _usable(
+        self, to_read: PreparedData, trained_on: PreparedData, ranks: Ranks, run_pass: RunPass
+    ) -> StoredResult | None:
         """The stored statistics, or None if they are to be computed. Rank 0 reads them, so no folder need be shared."""
+        job = Job(to_read.config)
         folder = Path(job.config.output.dir)
         stored = ranks.broadcast(load_statistics(folder) if ranks.is_first and holds_statistics(folder) else None)
         if stored is None:
             return None
-        pipeline = trained_on.with_config(as_stored(stored, job.config, folder))
+        prepared = trained_on.with_config(as_stored(stored, job.config, folder))
+        prepared.in_hand = to_read.in_hand
         changes, certain = [], False
         if stored.command != FOREIGN:
             changes = _of_another_front_end(stored, job, trained_on)
             if self.stale != "recompute":
                 _refuse(changes)
         if stored.command != FOREIGN and not changes:
-            changes, certain = data_changes(stored, job, pipeline, ranks, (str(folder), "training"))
+            changes, certain = data_changes(stored, job, prepared, ranks, (str(folder), "training"))
         if not changes and not certain:
-            changes = list(sample_problems(stored, job, pipeline, run_pass))
+            changes = list(sample_problems(stored, job, prepared, run_pass))
         if not changes:
             return stored
 
@@ -151,7 +153,7 @@ class StatsCallback(Callback):
         return stored if self.stale == "warn" else None
 
 
-def _of_another_front_end(result: StoredResult, job: Job, trained_on: Pipeline) -> list[str]:
+def _of_another_front_end(result: StoredResult, job: Job, trained_on: PreparedData) -> list[str]:
     in_data_module = not trained_on.config.data.sources and not trained_on.config.frontend
     planned = provenance(job, trained_on) if in_data_module else frontend_provenance(trained_on)
     return frontend_differences(result, planned, (job.config.output.dir, "training"))
@@ -167,7 +169,7 @@ def _against_the_models(result: StoredResult, model: LightningModule) -> list[st
     return changes
 
 
-def _refuse_double_dither(trained_on: Pipeline, model: LightningModule) -> None:
+def _refuse_double_dither(trained_on: PreparedData, model: LightningModule) -> None:
     dither = getattr(trained_on.config.frontend, "dither", 0.0)
     in_loader = trained_on.config.data.waveforms and dither > 0
     if in_loader and any(isinstance(one, Features) and one.dither for one in model.modules()):

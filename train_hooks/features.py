@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,6 +13,7 @@ from typing_extensions import Self
 
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.config.frontend import LogMelOptions
+from featstats_pl.frontends.exact_module import ExactModule
 from featstats_pl.frontends.framing import Framing
 from featstats_pl.frontends.mel_maths import MelMaths
 from featstats_pl.frontends.steps import FrameSpan
@@ -61,7 +62,7 @@ def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
         return nullcontext()
 
 
-class Features(nn.Module):
+class Features(ExactModule):
     """A preset and then `Normalize`, on a padded batch of waveforms, on any device. It gives what the loader would.
 
     `frontend` is a preset's name or a config's `frontend` section, whose `dither` is added in training mode. The
@@ -74,10 +75,11 @@ class Features(nn.Module):
 
     recipe: Tensor  # the options, as JSON in uint8, so that any format of checkpoint can hold them
     maths: MelMaths | None
+    in_checkpoints = ("recipe",)
 
     def __init__(self, frontend: str | Mapping[str, Any] | LogMelOptions | None = None) -> None:
         super().__init__()
-        self.register_buffer("recipe", torch.empty(0, dtype=torch.uint8))
+        self.recipe = torch.empty(0, dtype=torch.uint8)
         self.register_module("maths", None)
         self.normalize = Normalize()
         self.dither = 0.0
@@ -158,16 +160,6 @@ class Features(nn.Module):
 
     def extra_repr(self) -> str:
         return "" if self.maths is None else f"{self.options.preset}, {self.options.sample_rate} Hz"
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow the model to a device, but not down to 16 bits, in which a power spectrum overflows."""
-
-        def keeping_bits(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return tensor.to(moved.device) if moved.element_size() < tensor.element_size() <= 4 else moved
-
-        super()._apply(keeping_bits, recurse)  # type: ignore[no-untyped-call]
-        return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """The checkpoint's front end wins, as its statistics do: the weights were trained on both."""

@@ -1,7 +1,6 @@
 """Applying the statistics."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from featstats_pl.base.compat import compile_misses_attribute_changes
+from featstats_pl.frontends.exact_module import ExactModule
 from train_hooks.lengths import frame_counts
 
 
@@ -30,11 +30,11 @@ def _by_utterance(features: Tensor, valid: Tensor) -> Tensor:
     return centred * torch.where(var > 0, var, 1).rsqrt()
 
 
-class Normalize(nn.Module):
+class Normalize(ExactModule):
     """(features - mean) / deviation for each bin, with padding left at zero.
 
-    The statistics are buffers, so they travel in checkpoints. Made without any, it takes them from a checkpoint or
-    from `StatsCallback`, which gives it those of its `output` and `group`.
+    The statistics travel in checkpoints, and stay float32 at any precision. Made without any, it takes them from a
+    checkpoint or from `StatsCallback`, which gives it those of its `output` and `group`.
 
     `axis` is the features' axis, and time is the last of the others: -1 for [B, T, D], 1 for [B, D, T] or
     [B, D, H, T], and None for one value a frame, [B, T].
@@ -48,6 +48,7 @@ class Normalize(nn.Module):
     mean: Tensor
     std: Tensor
     ratio: Tensor
+    in_checkpoints = ("mean", "std")
 
     def __init__(
         self,
@@ -61,10 +62,10 @@ class Normalize(nn.Module):
         """`mean` and `var` are [D]."""
         super().__init__()
         self.axis, self.output, self.group = axis, output, None if group is None else str(group)
-        self.register_buffer("mean", torch.empty(0, dtype=torch.float32))
-        self.register_buffer("std", torch.empty(0, dtype=torch.float32))
+        self.mean = torch.empty(0, dtype=torch.float32)
+        self.std = torch.empty(0, dtype=torch.float32)
         # A tensor, so that a compiled model is not compiled again for each step's value.
-        self.register_buffer("ratio", torch.ones((), dtype=torch.float32), persistent=False)
+        self.ratio = torch.ones((), dtype=torch.float32)
         self._blending = compile_misses_attribute_changes()
         if mean is not None or var is not None:
             self.set_statistics(mean, var)
@@ -128,15 +129,18 @@ class Normalize(nn.Module):
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> Tensor:
         """features [B, T, D], or as `axis` says, and lengths [B], to the same shape and type."""
         wide = self._bins_last(features)
-        valid, normalized = _valid_frames(wide, lengths), (wide - self.mean) / self.std
+        valid = _valid_frames(wide, lengths)
+        normalized = (wide - self.mean.to(wide.device)) / self.std.to(wide.device)
         if self.training and self._blending:
-            normalized = self.ratio * normalized + (1 - self.ratio) * self._normalized_alone(wide, valid)
+            ratio = self.ratio.to(wide.device)
+            normalized = ratio * normalized + (1 - ratio) * self._normalized_alone(wide, valid)
         dtype = features.dtype if features.is_floating_point() else wide.dtype
         return self._bins_back(torch.where(valid, normalized, 0).to(dtype))
 
     def inverse(self, normalized: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Undoes the data set normalisation; a blend cannot be undone."""
-        restored = self._bins_last(normalized) * self.std + self.mean
+        wide = self._bins_last(normalized)
+        restored = wide * self.std.to(wide.device) + self.mean.to(wide.device)
         return self._bins_back(torch.where(_valid_frames(restored, lengths), restored, 0).to(normalized.dtype))
 
     def extra_repr(self) -> str:
@@ -147,22 +151,7 @@ class Normalize(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         defaults = {"axis": -1, "output": None, "group": None}  # 0.1.0 pickled none of these
-        super().__setstate__(defaults | state)  # type: ignore[no-untyped-call]
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow the model to a device, but not down to 16 bits, which would move a mean by a tenth."""
-        before = dict(self.named_buffers())
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        for name, moved in self.named_buffers():
-            if moved.element_size() < 4:
-                setattr(self, name, before[name].to(moved.device))
-        return self
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        for name in ("mean", "std"):
-            if prefix + name in state_dict and not len(getattr(self, name)):
-                setattr(self, name, getattr(self, name).new_empty(state_dict[prefix + name].shape))
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        super().__setstate__(defaults | state)
 
 
 def normalizers_in(model: nn.Module, needed_by: str) -> list[Normalize]:

@@ -23,7 +23,6 @@ from featstats_pl.config.load import as_yaml
 from featstats_pl.io.staging import claimed
 from featstats_pl.output.folder.neighbours import ownership_for, refuse_other_front_end
 from featstats_pl.output.folder.owned_file import EXPORT
-from featstats_pl.output.folder.ownership import holds_result
 from featstats_pl.output.folder.publish import add_files, checked_formats, export_files, publish, refuse_clashes
 from featstats_pl.output.folder.utterance_files import listed_findings
 from featstats_pl.output.formats.writers import Files
@@ -31,10 +30,10 @@ from featstats_pl.output.merge import merge_results
 from featstats_pl.output.reference import FOREIGN, load_statistics
 from featstats_pl.output.report.page import REPORT_FILE, report_files
 from featstats_pl.output.report.shift import Shift
-from featstats_pl.output.result import STATS_FILE
+from featstats_pl.output.result import STATS_FILE, holds_result
 from featstats_pl.output.summary import finding_lines, summary_lines, warning_lines
 from featstats_pl.output.verdict import finalise
-from featstats_pl.passes.job import Job, Run
+from featstats_pl.passes.job import Job
 
 log = logging.getLogger("featstats_pl")
 
@@ -64,15 +63,10 @@ def _pass(arguments: Namespace, watchdog: Watchdog) -> None:
 
         from featstats_pl.passes.fit import layout_of, run_job
         from featstats_pl.passes.progress_bar import Progress
-        from featstats_pl.passes.schedules.dry_run import DryRun
-
-    def dry_run(run: Run) -> DryRun:
-        run.check_folder()
-        return DryRun(run)
 
     watchdog.before_message = Progress.clear_all
     if arguments.dry_run:
-        run_job(replace(job, writes=False, schedule=dry_run), RankLayout())
+        run_job(replace(job, writes=False, purpose="dry run"), RankLayout())
         return
     layout = layout_of(job)
     torch.set_num_threads(allowed_cores(layout.local_size))

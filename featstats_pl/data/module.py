@@ -13,7 +13,7 @@ from featstats_pl.base.lightning_bases import Callback, LightningDataModule
 from featstats_pl.cluster.ranks import Ranks, joined_ranks, rank_and_ranks
 from featstats_pl.config.load import ConfigLike, load_config
 from featstats_pl.config.schema import Config
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.data.reader import Reader
 from featstats_pl.data.training.augment import Augmentation
 from featstats_pl.data.training.batching import BatchLayout
@@ -59,8 +59,7 @@ class AudioDataModule(LightningDataModule):
         """
         super().__init__()
         self.config = load_config(config, overrides)
-        self.pipeline = Pipeline(self.config)
-        _refuse_changed_preset(self.config)
+        self.prepared = PreparedData(self.config)
         self._epochs: dict[str, list[Epochs]] = {}  # by the key of the sources
         self._share: _Readers | None = None
         self._train_loader: BatchLoader | None = None
@@ -87,14 +86,17 @@ class AudioDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         """Lists the sources and finds what the filters keep. Under DDP every rank must call it, as Lightning does."""
+        if self.trainer and getattr(self.trainer.lightning_module, "reads_the_data_itself", False):
+            return
         keys = {
             "fit": ["sources", "val_sources"],
             "validate": ["val_sources"],
             "test": ["test_sources"],
             "predict": [self._predict_key],
         }
-        check_trainable(self.pipeline)
+        check_trainable(self.prepared)
         with joined_ranks() as ranks:
+            ranks.require_same({"front ends": self.prepared.describe_frontend()})
             hosts = ranks.all_gather(host := socket.gethostname())
             workers = self._workers(max(hosts.count(host), _ranks_on_node() if ranks.size == 1 else 1))
             self._share = _Readers(workers, max(1, *ranks.all_gather(workers)), hosts.index(host) == ranks.rank)
@@ -106,7 +108,7 @@ class AudioDataModule(LightningDataModule):
             callbacks[:] = [_Resumer(), *(one for one in callbacks if not isinstance(one, _Resumer))]
 
     def _workers(self, ranks_on_node: int) -> int:
-        workers = self.pipeline.workers(ranks_on_node)
+        workers = self.prepared.workers(ranks_on_node)
         return min(workers, _MOST_AUTO_WORKERS) if self.config.data.num_workers == "auto" else workers
 
     def _own_share(self) -> _Readers:
@@ -120,7 +122,7 @@ class AudioDataModule(LightningDataModule):
         return _Readers(dividing, _MOST_AUTO_WORKERS, True)
 
     def _reader(self, key: str) -> Reader:
-        data, reader = self.config.data, self.pipeline.training_reader
+        data, reader = self.config.data, self.prepared.training_reader
         by_text = "max_transcript_len" in data.filters  # then transcripts in files of their own count for shard keys
         reader = replace(reader, wanted=replace(reader.wanted, text_length=by_text, fields=tuple(data.fields)))
         return reader if key == "sources" or (key == "val_sources" and data.val_filters) else reader.unfiltered()
@@ -128,11 +130,12 @@ class AudioDataModule(LightningDataModule):
     def _planned(self, key: str, ranks: Ranks) -> list[Epochs]:
         """One for each loader."""
         if key not in self._epochs:
-            check_trainable(self.pipeline)
+            check_trainable(self.prepared)
+            _refuse_changed_preset(self.config)
             share = self._own_share()
             surveyor = Surveyor(self.config, ranks, share.workers, share.first_on_node)
             if key == "sources":
-                self._epochs[key] = [training_epochs(surveyor, self._reader(key), self.pipeline.mixture)]
+                self._epochs[key] = [training_epochs(surveyor, self._reader(key), self.prepared.mixture)]
             else:
                 self._epochs[key] = evaluation_epochs(surveyor, self._reader(key), key)
         return self._epochs[key]
@@ -159,7 +162,7 @@ class AudioDataModule(LightningDataModule):
         return loaders[0] if loaders and not self.config.data.val_separate else loaders
 
     def _new_train_loader(self) -> BatchLoader:
-        augment, frontend = self.config.data.augment, self.pipeline.frontend
+        augment, frontend = self.config.data.augment, self.prepared.frontend
         augmentation = None
         if frontend and (augment.speed or augment.noise or augment.trim_silence or frontend.options.dither):
             augmentation = Augmentation(augment, frontend.options)
@@ -200,7 +203,7 @@ class AudioDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The training loader goes on from there, and so does one that is made later."""
-        refuse_other_frontend(state_dict.get("frontend"), self.pipeline.frontend)
+        refuse_other_frontend(state_dict.get("frontend"), self.prepared.frontend)
         self._loaded_state = state_dict or None
         if self._train_loader and state_dict:
             self._train_loader.load_state_dict(state_dict)

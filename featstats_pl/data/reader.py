@@ -24,7 +24,7 @@ from featstats_pl.frontends.base import UNNAMED, Chunk, Features, FrontEnd
 from featstats_pl.io.text import printable
 from featstats_pl.sources.shard import Item, NeededLabels, Shard, Signal
 from featstats_pl.stats.guards import exclusion_match
-from featstats_pl.stats.sums import LARGEST, NOT_FINITE
+from featstats_pl.stats.sums import NOT_FINITE, is_finite
 from featstats_pl.stats.utterance import Skip, Utterance
 
 TOO_SHORT = "too short for one frame"
@@ -181,7 +181,7 @@ class Reader:
                 parts = []
                 if not any(map(len, values.values())):
                     self.reject(event, NothingToCount(TOO_SHORT))
-                elif not all(_is_sound(one) for one in values.values()):
+                elif not all(is_finite(one) for one in values.values()):
                     self.reject(event, BadItem(NOT_FINITE))
                 if event.filtered_by or event.skip:
                     yield event.position, event.skip
@@ -311,10 +311,6 @@ def known_length(item: Item, signal: Signal) -> float | None:
     if item.duration is not None or not isinstance(signal, Audio) or signal.length is None:
         return item.duration
     return signal.length / signal.sample_rate
-
-
-def _is_sound(values: Array) -> bool:
-    return bool((abs(values) < LARGEST).all() if values.dtype == np.float64 else np.isfinite(values).all())
 
 
 def _for_torch(values: Array) -> Array:

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -84,7 +84,7 @@ def _unchanged(message: Any) -> Any:
 
 def run_in_workers(
     dataset: SpeechDataset, workers: int, *, start_method: str | None, in_order: bool, pinned: bool
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     """All that the last stage yields, from `workers` processes, or from this one if that is 0."""
     messages: Iterable[Any] = dataset
     with warnings.catch_warnings():

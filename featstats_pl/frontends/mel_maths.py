@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from featstats_pl.config.frontend import LogMelOptions
 from featstats_pl.frontends import tables
+from featstats_pl.frontends.exact_module import ExactModule
 from featstats_pl.frontends.framing import Framing
 from featstats_pl.frontends.steps import FrameSpan, Steps
 
@@ -49,7 +50,7 @@ def whisper_range(xp: Any, logs: Any, peak: Any) -> Any:
     return (xp.maximum(logs, peak - 8) + 4) / 4
 
 
-class MelMaths(nn.Module):
+class MelMaths(ExactModule):
     """The number of operations does not depend on the number of utterances, and none waits for the device."""
 
     window: Tensor  # [frame length], with `scale` in it
@@ -60,10 +61,8 @@ class MelMaths(nn.Module):
         self.options, self.framing, self.steps = options, Framing.of(options), Steps(options)
         margin = self.framing.length - options.win_length
         window = np.pad(tables.window(options) * options.scale, (margin // 2, margin - margin // 2))
-        self.register_buffer("window", torch.from_numpy(window).float(), persistent=False)
-        self.register_buffer(
-            "filters", torch.from_numpy(tables.mel_filters(options).T.copy()).float(), persistent=False
-        )
+        self.window = torch.from_numpy(window).float()
+        self.filters = torch.from_numpy(tables.mel_filters(options).T.copy()).float()
         self.has_steps = len(self.steps.chain) > 0
         self.needs_rows = self.has_steps or options.log == "whisper"
 
@@ -85,7 +84,10 @@ class MelMaths(nn.Module):
         return self.steps.forward(values, rows) if self.has_steps else values
 
     def _energies(self, frames: Tensor) -> Tensor:
-        options, own = self.options, frames[:, 1:]
+        options = self.options
+        window = self.window.to(frames.device)
+        filters = self.filters.to(frames.device)
+        own = frames[:, 1:]
         if options.remove_dc:
             frames = frames - own.mean(dim=1, keepdim=True)
             own = frames[:, 1:]
@@ -93,10 +95,10 @@ class MelMaths(nn.Module):
             if options.preemphasis_per_frame:
                 frames[:, 0] = frames[:, 1]
             own = torch.sub(own, frames[:, :-1], alpha=options.preemphasis)
-        real, imaginary = torch.view_as_real(torch.fft.rfft(own * self.window, options.n_fft)).unbind(-1)
+        real, imaginary = torch.view_as_real(torch.fft.rfft(own * window, options.n_fft)).unbind(-1)
         if options.spectrum == "magnitude" and not options.magnitude_offset and real.requires_grad:
-            return torch.complex(real, imaginary).abs() @ self.filters  # a square root has no slope at zero
+            return torch.complex(real, imaginary).abs() @ filters  # a square root has no slope at zero
         spectrum = (real * real).addcmul_(imaginary, imaginary)
         if options.spectrum == "magnitude":
             spectrum.add_(options.magnitude_offset).sqrt_()
-        return spectrum @ self.filters
+        return spectrum @ filters

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from featstats_pl.config.frontend import LogMelOptions
+from featstats_pl.frontends.exact_module import ExactModule
 
 
 class FrameSpan(NamedTuple):
@@ -17,7 +18,7 @@ class FrameSpan(NamedTuple):
     wanted: Tensor  # [rows], the frames at which to give a result
 
 
-class Step(nn.Module):
+class Step(ExactModule):
     """Maps each frame with its neighbours, [rows, before + 1 + after, D], to [rows, another D]."""
 
     offsets: Tensor
@@ -25,7 +26,7 @@ class Step(nn.Module):
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
         self.before, self.after = before, after
-        self.register_buffer("offsets", torch.arange(-before, after + 1), persistent=False)
+        self.offsets = torch.arange(-before, after + 1)
 
 
 class Cepstra(Step):
@@ -39,10 +40,10 @@ class Cepstra(Step):
         basis = np.cos(np.pi / bins * np.outer(np.arange(bins) + 0.5, order)) * np.sqrt(np.where(order, 2, 1) / bins)
         if lifter:
             basis *= 1 + lifter / 2 * np.sin(np.pi * order / lifter)
-        self.register_buffer("basis", torch.from_numpy(basis).float(), persistent=False)
+        self.basis = torch.from_numpy(basis).float()
 
     def forward(self, around: Tensor) -> Tensor:
-        return around[:, 0] @ self.basis
+        return around[:, 0] @ self.basis.to(around.device)
 
 
 class Deltas(Step):
@@ -53,10 +54,11 @@ class Deltas(Step):
     def __init__(self, width: int) -> None:
         super().__init__(2, 2)
         self.width = width
-        self.register_buffer("slope", self.offsets[:, None].float() / 10, persistent=False)
+        self.slope = self.offsets[:, None].float() / 10
 
     def forward(self, around: Tensor) -> Tensor:
-        return torch.cat([around[:, self.before], (around[..., -self.width :] * self.slope).sum(1)], 1)
+        slopes = (around[..., -self.width :] * self.slope.to(around.device)).sum(1)
+        return torch.cat([around[:, self.before], slopes], 1)
 
 
 class Stack(Step):
@@ -89,6 +91,6 @@ class Steps(nn.Module):
             if number == len(self.chain):
                 places, first, last = rows.wanted, first[rows.wanted], last[rows.wanted]
             assert isinstance(step, Step)
-            near = (places[:, None] + step.offsets).clamp(first[:, None], last[:, None])
+            near = (places[:, None] + step.offsets.to(values.device)).clamp(first[:, None], last[:, None])
             values = step(nn.functional.embedding(near, values))
         return values

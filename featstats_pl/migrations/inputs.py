@@ -7,7 +7,7 @@ from typing import Any
 
 from featstats_pl.base.errors import FeatstatsError, first_few
 from featstats_pl.config.load import load_config
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.migrations.fingerprints import EarlierPlan
 from featstats_pl.migrations.records import upgraded_inputs
 from featstats_pl.migrations.trust import code_is_unchanged, is_unchanged
@@ -32,13 +32,13 @@ def _miscounts(stored: StoredResult) -> Iterator[str]:
         yield "an earlier release excluded every utterance of a repeated id"
 
 
-def earlier_input_changes(stored: StoredResult, pipeline: Pipeline) -> tuple[list[str], bool]:
+def earlier_input_changes(stored: StoredResult, prepared: PreparedData) -> tuple[list[str], bool]:
     """(what has changed, whether all inputs could be judged)."""
     then, written = stored.inputs["earlier"]["inputs"], stored.inputs["earlier"]["written"]
-    now, version = EarlierPlan(pipeline.plan).inputs(), 2 if "v2" in then else 1
+    now, version = EarlierPlan(prepared.plan).inputs(), 2 if "v2" in then else 1
     old, new = _stamps(then, version), _stamps(now, version)
     old_stamps, new_stamps = set(old.values()), set(new.values())
-    unchanged = {shard: is_unchanged(shard, written) for shard in pipeline.plan.shards}
+    unchanged = {shard: is_unchanged(shard, written) for shard in prepared.plan.shards}
     edited = {shard.name for shard, same in unchanged.items() if same is False}
     by_change = {
         "added": [name for name in new if name not in old and new[name] not in old_stamps],
@@ -52,9 +52,9 @@ def earlier_input_changes(stored: StoredResult, pipeline: Pipeline) -> tuple[lis
         )
     if not found and version == 2 and then["v2"].get("labels", now["v2"]["labels"]) != now["v2"]["labels"]:
         found.append(f"utterances have another {stored.settings['group_by']} now")
-    if version == 1 and pipeline.frontend and pipeline.frontend.selects_frames:
+    if version == 1 and prepared.frontend and prepared.frontend.selects_frames:
         found.append("an earlier release counted the frames that your module's lengths or mask leave out")
-    if not code_is_unchanged(pipeline, written):
+    if not code_is_unchanged(prepared, written):
         found.append("your code, or a file that it uses, is newer than they are")
     return [*found, *_miscounts(stored)], None not in unchanged.values()
 
@@ -67,10 +67,10 @@ def _as_earlier(result: StoredResult, folder: Path) -> dict[str, Any]:
             f"To merge {folder} with results of an earlier release, run merge in the folder where it was made, or run "
             "fit again for the earlier ones. That reuses their saved progress."
         )
-    pipeline = Pipeline(load_config(result.config))
-    if pipeline.plan.order != result.inputs["order"]:
+    prepared = PreparedData(load_config(result.config))
+    if prepared.plan.order != result.inputs["order"]:
         raise FeatstatsError(f"The inputs of {folder} have changed since it was made. Run it again.")
-    return EarlierPlan(pipeline.plan).inputs()
+    return EarlierPlan(prepared.plan).inputs()
 
 
 def make_comparable(results: list[tuple[Path, StoredResult]]) -> None:

@@ -19,7 +19,7 @@ from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import BadItem
 from featstats_pl.base.user_code import named_files
 from featstats_pl.config.frontend import resampler_for
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.data.reader import Task
 from featstats_pl.frontends.base import Chunk
 from featstats_pl.frontends.probe import same_values
@@ -50,13 +50,13 @@ def _code_stamp(code: Any, arguments: dict[str, Any]) -> str:
     return digest(code and _source_of(code), files)
 
 
-def _frontend_codes(pipeline: Pipeline) -> Iterator[Any]:
+def _frontend_codes(prepared: PreparedData) -> Iterator[Any]:
     """As version 2 and version 1 knew the user's module."""
-    frontend = pipeline.frontend
-    if frontend is None or "frontend" not in pipeline.user_code:
+    frontend = prepared.frontend
+    if frontend is None or "frontend" not in prepared.user_code:
         yield None
         return
-    code, arguments = pipeline.user_code["frontend"]
+    code, arguments = prepared.user_code["frontend"]
     source = _source_of(code)
     yield source and ast.unparse(ast.parse(source)), digest(arguments), _code_stamp(None, arguments)
     if frontend.selects_frames:  # version 1 counted them all
@@ -68,35 +68,35 @@ def _frontend_codes(pipeline: Pipeline) -> Iterator[Any]:
         yield " ".join([_code_stamp(code, arguments), *(f"{one.mean():.4g} {one.std():.4g}" for one in trial)])
 
 
-def _folders(root: Path, pipeline: Pipeline, dumping: bool) -> Iterator[tuple[Path, str]]:
+def _folders(root: Path, prepared: PreparedData, dumping: bool) -> Iterator[tuple[Path, str]]:
     """Each with its resampler. The caiman preset has had others."""
-    config, described, tokens = pipeline.config, pipeline.describe_frontend(), None
+    config, described, tokens = prepared.config, prepared.describe_frontend(), None
     if settings := config.stats.tokens:
         spec, tokenizer = settings.tokenizer, None
         if spec:
-            code, arguments = pipeline.user_code[TOKENIZER_KEY]
+            code, arguments = prepared.user_code[TOKENIZER_KEY]
             tokenizer = spec if isinstance(spec, str) else spec.class_path, arguments, _code_stamp(code, arguments)
         tokens = settings.column, tokenizer
-    later = {"exclude": pipeline.excluded.record, "covariance": config.stats.covariance}
+    later = {"exclude": prepared.excluded.record, "covariance": config.stats.covariance}
     rest: list[Any] = [
         config.data.filters,
-        pipeline.reader.wanted.field,
+        prepared.reader.wanted.field,
         tokens,
         config.output.report or config.output.table,
     ]
     rest += [dumping, later] if any(later.values()) else [dumping]
-    for code in _frontend_codes(pipeline):
+    for code in _frontend_codes(prepared):
         for resampler in dict.fromkeys([described["resampler"], "dali", "soxr"] if described else [""]):
             folder = root / digest(described and {**described, "resampler": resampler}, code, *rest)
-            if folder.is_dir() and _gives_the_same_values(folder, pipeline):
+            if folder.is_dir() and _gives_the_same_values(folder, prepared):
                 yield folder, resampler
 
 
-def _gives_the_same_values(folder: Path, pipeline: Pipeline) -> bool:
-    if not (folder / "probe.json").exists() or not pipeline.frontend:
+def _gives_the_same_values(folder: Path, prepared: PreparedData) -> bool:
+    if not (folder / "probe.json").exists() or not prepared.frontend:
         return True
     with suppress(ValueError, KeyError):
-        return same_values(json.loads((folder / "probe.json").read_text())["probe"], pipeline.frontend.probe() or {})
+        return same_values(json.loads((folder / "probe.json").read_text())["probe"], prepared.frontend.probe() or {})
     return False
 
 
@@ -110,8 +110,8 @@ def earlier_records(path: Path) -> Iterator[dict[str, Any]]:
                 return
 
 
-def _counts_alike_today(record: dict[str, Any], task: Task, resampler: str, pipeline: Pipeline) -> bool:
-    tally, options = record["tally"], pipeline.config.frontend
+def _counts_alike_today(record: dict[str, Any], task: Task, resampler: str, prepared: PreparedData) -> bool:
+    tally, options = record["tally"], prepared.config.frontend
     doubtful = {marks.EXCLUDED, "other_duration"}
     if record["format_version"] == 1 and task.shard.count is None:  # it missed some of an archive's labels
         doubtful |= {marks.UNTRANSCRIBED, marks.UNGROUPED}
@@ -149,21 +149,25 @@ def _carry_dump(old: Path, dump: Dump, tasks: dict[str, Task], contents: dict[st
 
 
 def carry_over(
-    folder: Path, tasks: list[Task], pipeline: Pipeline, dump: Dump | None, digests: Callable[[list[Task]], list[str]]
+    folder: Path,
+    tasks: list[Task],
+    prepared: PreparedData,
+    dump: Dump | None,
+    digests: Callable[[list[Task]], list[str]],
 ) -> None:
     """Into today's `folder`, for the tasks whose files have not changed since. `digests` reads them once for that."""
-    for old, resampler in list(_folders(folder.parent, pipeline, dump is not None)):
+    for old, resampler in list(_folders(folder.parent, prepared, dump is not None)):
         files = [*sorted(old.glob("*.units")), *sorted(old.glob("*.journal"))]
         records = [(record, time_written(path)) for path in files for record in earlier_records(path)]
         saved = {key for record, _ in records for key in record["tasks"]}
         split = {key.rpartition(".")[0] for key in saved}
-        earlier, by_old_key = EarlierPlan(pipeline.plan), dict[str, Task]()
+        earlier, by_old_key = EarlierPlan(prepared.plan), dict[str, Task]()
         for task in tasks:
             key = earlier.keys[task.shard]
             for one in in_stretches(task) if task.count is None and key in split and key not in saved else [task]:
                 by_old_key[key + one.key.removeprefix(task.shard.key)] = one
 
-        code_holds = records and code_is_unchanged(pipeline, min(written for _, written in records))
+        code_holds = records and code_is_unchanged(prepared, min(written for _, written in records))
         trusted = [
             record
             for record, written in records
@@ -172,13 +176,13 @@ def carry_over(
                 key in by_old_key and is_unchanged(by_old_key[key].shard, written) is not False
                 for key in record["tasks"]
             )
-            and _counts_alike_today(record, by_old_key[record["tasks"][0]], resampler, pipeline)
+            and _counts_alike_today(record, by_old_key[record["tasks"][0]], resampler, prepared)
         ]
         wanted = list(dict.fromkeys(by_old_key[key] for record in trusted for key in record["tasks"]))
         contents = dict(zip((task.key for task in wanted), digests(wanted), strict=True))
         # Reading them has shown which are held whole by files that have a stamp.
-        cached = pipeline.reader.cache.load() if pipeline.reader.cache else {}
-        contents = {task.key: contents[task.key] for task in wanted if pipeline.reader.stamp(task) in cached}
+        cached = prepared.reader.cache.load() if prepared.reader.cache else {}
+        contents = {task.key: contents[task.key] for task in wanted if prepared.reader.stamp(task) in cached}
         kept = {key: task for key, task in by_old_key.items() if task.key in contents}
 
         folder.mkdir(parents=True, exist_ok=True)

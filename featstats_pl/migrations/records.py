@@ -52,7 +52,8 @@ def upgraded_result(record: dict[str, Any], path: Path) -> dict[str, Any]:
     """`path` is its stats.json."""
     record = {**dict.fromkeys(_NOT_IN_VERSION_1), "code": {}, **upgraded_tally(record)}
     if record["format_version"] == 1:  # it recorded arguments such as hf_token
-        record["frontend"] = without_secrets(record["frontend"])
+        if record["frontend"] and "init_args" in record["frontend"]:
+            record["frontend"]["init_args"] = without_secrets(record["frontend"]["init_args"])
         record["inputs"] = without_secrets(record["inputs"]) if "data_module" in record["inputs"] else record["inputs"]
     if "sources" in record["inputs"]:
         record["inputs"] = upgraded_inputs(record["inputs"], time_written(path))

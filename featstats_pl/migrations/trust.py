@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from featstats_pl.base.user_code import code_files, named_files
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.io.fetch import is_command
 from featstats_pl.io.remote import is_url
 from featstats_pl.sources.listing import ListedShard
@@ -27,8 +27,8 @@ def is_unchanged(shard: Shard, written: list[int]) -> bool | None:
     return None if any(is_command(place) or is_url(place) for place in places) else True
 
 
-def code_is_unchanged(pipeline: Pipeline, written: list[int]) -> bool:
-    given = pipeline.user_code.values()
+def code_is_unchanged(prepared: PreparedData, written: list[int]) -> bool:
+    given = prepared.user_code.values()
     return all(
         _are_older([*code_files(code, arguments), *named_files(arguments)], written) for code, arguments in given
     )

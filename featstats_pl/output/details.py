@@ -79,7 +79,7 @@ class Details:
         return sum(block.head["count"] for block in self.blocks("rows", output))
 
     def naming(self, output: str | None) -> Callable[[Block], list[str]]:
-        """What gives a block's ids as `data.exclude` takes them: with their container, or number too, if they repeat."""
+        """What gives a block's ids as `data.exclude` takes them: with container and number where they repeat."""
         ids, qualified = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         for block in self.blocks("rows", output):
             ids.append(np.fromiter(map(hash, block.rows().ids), np.int64))

@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from featstats_pl.base.errors import FeatstatsError, first_few
-from featstats_pl.output.folder.ownership import holds_result
 from featstats_pl.output.formats.containers import fields_of
 from featstats_pl.output.formats.readers import Fields, Statistics
 from featstats_pl.output.formats.table import FORMATS
 from featstats_pl.output.formats.writers import VARIANCE_FLOOR
-from featstats_pl.output.result import STATS_FILE, StoredResult
+from featstats_pl.output.result import STATS_FILE, StoredResult, holds_result
 from featstats_pl.stats.moments import Moments
 
 _CAIMAN_FILES = ("melmeans.pt", "melvars.pt")

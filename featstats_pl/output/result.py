@@ -1,5 +1,6 @@
 """A finished result, or a finished part of one: statistics, provenance and coverage."""
 
+import json
 import os
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing_extensions import Self
 
 from featstats_pl.base.arrays import Float64
 from featstats_pl.base.errors import FeatstatsError
-from featstats_pl.io.staging import finish_interrupted
+from featstats_pl.io.staging import PRIVATE, finish_interrupted
 from featstats_pl.output.details import DETAILS_FILE, Details
 from featstats_pl.output.encoding import decode
 from featstats_pl.stats.covariance import Covariance
@@ -18,6 +19,22 @@ from featstats_pl.stats.tally import Tally
 
 FORMAT_VERSION = 3
 STATS_FILE = "stats.json"
+
+
+def holds_result(folder: Path) -> bool:
+    """Whether its stats.json is ours, even if damaged. Other tools write files of that name too."""
+    try:
+        with open(folder / STATS_FILE, "rb") as file:
+            start = file.read(1 << 16)
+    except OSError:
+        return False
+    if b'"format_version"' in start and (b'"frames"' in start or b'"frontend"' in start):
+        return True
+    try:
+        json.loads(start)
+    except (ValueError, RecursionError):
+        return (folder / PRIVATE).is_dir()
+    return False
 
 
 @dataclass(eq=False, repr=False)

@@ -11,14 +11,13 @@ from featstats_pl.base.redaction.secrets import without_secrets
 from featstats_pl.config.combinations import check_own_loader
 from featstats_pl.config.schema import BatchConfig, Config, DataConfig, StatsConfig
 from featstats_pl.config.section import validated
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.frontends.build import build_frontend
 from featstats_pl.output.public_result import Result
-from featstats_pl.passes.job import GivenLoader, Job
-from featstats_pl.passes.module import StatsModule
+from featstats_pl.passes.fit import run_in_place
+from featstats_pl.passes.job import Job
 from featstats_pl.user_loaders.audit import random_state
 from featstats_pl.user_loaders.instance import dotted_name, shown_arguments
-from featstats_pl.user_loaders.module import describe_module
 
 
 def _frontend_section(frontend: Any, sample_rate: int | None) -> Any:
@@ -66,9 +65,8 @@ def compute_stats(
     stats = validated(StatsConfig, {"max_utterances": max_utterances})
     config = validated(Config, {"data": data, "frontend": _frontend_section(frontend, sample_rate), "stats": stats})
     check_own_loader(config)
-    job = Job(config, writes=False, loader=GivenLoader(lambda run: loader, describe_module(config.data)))
     with random_state(config.data.seed):
-        pipeline = Pipeline(config)
+        prepared = PreparedData(config, loader)
         if config.frontend and isinstance(frontend, torch.nn.Module):
-            pipeline.frontend = build_frontend(config.frontend, module=frontend)
-        return StatsModule._for(job, pipeline)._run_in_place(torch.device(device)).result
+            prepared.frontend = build_frontend(config.frontend, module=frontend)
+        return run_in_place(Job(config, writes=False), prepared, torch.device(device)).result

@@ -1,4 +1,4 @@
-"""Running `StatsModule` under a Trainer of our own, for `fit()` and for the commands."""
+"""Running `StatsModule` under a Trainer of our own, or without one."""
 
 import json
 import signal
@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import torch
+from lightning.pytorch import Trainer
 
 from featstats_pl.base.documents import as_document
 from featstats_pl.base.imports import user_object
@@ -15,8 +16,9 @@ from featstats_pl.cluster.launch import quiet_lightning, ranks_started, trainer_
 from featstats_pl.cluster.layout import RankLayout, resolve_layout, started_by
 from featstats_pl.cluster.ranks import Ranks, joined_ranks, place_in_group
 from featstats_pl.config.load import ConfigLike, load_config
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.output.public_result import Result
+from featstats_pl.passes.forward_only import plain_arithmetic
 from featstats_pl.passes.job import Job
 from featstats_pl.passes.module import StatsModule
 
@@ -53,18 +55,19 @@ def _arguments_for_children(job: Job, stack: ExitStack) -> list[str]:
 def run_job(
     job: Job,
     layout: RankLayout,
-    pipeline: Pipeline | None = None,
+    prepared: PreparedData | None = None,
     on_joined: Callable[[Ranks], None] = lambda ranks: None,
 ) -> StatsModule:
-    pipeline = pipeline or Pipeline(job.config)
-    module = StatsModule._for(job, pipeline)
+    prepared = prepared or PreparedData(job.config)
+    module = StatsModule(prepared)
+    module.job = job
     with ExitStack() as stack:
         arguments = []
         if layout.launcher is None:  # what is wrong with these is said before other ranks are started or a folder made
             job.check()
             if job.config.data.class_path:
                 user_object(job.config.data.class_path, "data.class_path")
-            _ = pipeline.sources, pipeline.frontend
+            _ = prepared.sources, prepared.frontend
             arguments = _arguments_for_children(job, stack) if layout.local_size > 1 else []
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):  # Lightning leaves its own after a failure
@@ -79,4 +82,19 @@ def run_job(
             if isinstance(stop, NameError) and not isinstance(stop.__context__, KeyboardInterrupt):
                 raise
             raise stop.__context__ or stop from None
+    return module
+
+
+def run_in_place(job: Job, prepared: PreparedData, device: torch.device, trainer: Trainer | None = None) -> StatsModule:
+    """The module's hooks in a plain loop, where Lightning's is not ours to use: in a callback or a function."""
+    module = StatsModule()
+    try:
+        with plain_arithmetic(device):
+            module.plan(job, prepared, device, trainer, shows_progress=True)
+            for number, batch in enumerate(module.val_dataloader()):
+                module.validation_step(batch, number)
+            module.on_validation_epoch_end()
+    except BaseException as error:
+        module.release(error)
+        raise
     return module

@@ -20,7 +20,7 @@ from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import FeatstatsError, first_few
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.config.load import load_config
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.data.reader import Task
 from featstats_pl.data.verifying import digests_now
 from featstats_pl.output.result import StoredResult
@@ -96,10 +96,10 @@ def _paired(stored: list[_StoredShard], planned: list[Shard]) -> dict[Shard, _St
 
 
 def mixture_differences(
-    stored: StoredResult, pipeline: Pipeline, renamed: Mapping[str, str], names: Names
+    stored: StoredResult, prepared: PreparedData, renamed: Mapping[str, str], names: Names
 ) -> list[str]:
     """`renamed` gives the stored name of each source, by today's."""
-    mixture = pipeline.mixture and asdict(pipeline.mixture)
+    mixture = prepared.mixture and asdict(prepared.mixture)
     if mixture and len(set(renamed.values())) == len(renamed):
         mixture["values"] = {renamed.get(name, name): value for name, value in mixture["values"].items()}
     return list(differences(stored.settings.get("mixture"), mixture, "the mixture", names).values())
@@ -110,15 +110,15 @@ class InputChanges(NamedTuple):
     certain: bool  # False if some input cannot be judged by its content, and so only a sample can tell
 
 
-def input_changes(stored: StoredResult, pipeline: Pipeline, ranks: Ranks, names: Names) -> InputChanges:
-    """The pipeline must filter and group as the stored result did. Every rank must call it."""
-    planned = pipeline.plan.shards
-    ranks.require_same({"inputs": pipeline.plan.order})
+def input_changes(stored: StoredResult, prepared: PreparedData, ranks: Ranks, names: Names) -> InputChanges:
+    """`prepared` must filter and group as the stored result did. Every rank must call it."""
+    planned = prepared.plan.shards
+    ranks.require_same({"inputs": prepared.plan.order})
     if "earlier" in stored.inputs:
         from featstats_pl.migrations.inputs import earlier_input_changes
 
-        changes, certain = ranks.broadcast(earlier_input_changes(stored, pipeline) if ranks.is_first else ([], True))
-        return InputChanges(changes + mixture_differences(stored, pipeline, {}, names), certain)
+        changes, certain = ranks.broadcast(earlier_input_changes(stored, prepared) if ranks.is_first else ([], True))
+        return InputChanges(changes + mixture_differences(stored, prepared, {}, names), certain)
 
     old = list(_stored_shards(stored.inputs))
     pairs = _paired(old, planned)
@@ -126,7 +126,7 @@ def input_changes(stored: StoredResult, pipeline: Pipeline, ranks: Ranks, names:
     taken = set(pairs.values())
     differing = dict.fromkeys(shard.name for shard in planned if shard not in pairs)
     differing |= dict.fromkeys(one.name for one in old if one not in taken)
-    changed, certain = ([], True) if differing else _of_other_content(pairs, pipeline, ranks)
+    changed, certain = ([], True) if differing else _of_other_content(pairs, prepared, ranks)
     by_change = {
         "added": [name for name in differing if name not in old_names],
         "removed": [name for name in differing if name not in new_names],
@@ -134,17 +134,17 @@ def input_changes(stored: StoredResult, pipeline: Pipeline, ranks: Ranks, names:
     }
     found = [f"inputs were {change}: {first_few(files)}" for change, files in by_change.items() if files]
     renamed = {shard.source: one.source for shard, one in pairs.items()}
-    return InputChanges(found + mixture_differences(stored, pipeline, renamed, names), certain)
+    return InputChanges(found + mixture_differences(stored, prepared, renamed, names), certain)
 
 
-def _of_other_content(pairs: dict[Shard, _StoredShard], pipeline: Pipeline, ranks: Ranks) -> tuple[list[str], bool]:
+def _of_other_content(pairs: dict[Shard, _StoredShard], prepared: PreparedData, ranks: Ranks) -> tuple[list[str], bool]:
     """(the names of the containers that differ, whether all could be judged)."""
-    reader, workers = pipeline.bare_reader, pipeline.workers(ranks.on_this_node())
+    reader, workers = prepared.bare_reader, prepared.workers(ranks.on_this_node())
 
     def digests(tasks: list[Task]) -> list[str]:
-        return digests_now(reader, tasks, ranks, workers=workers, start_method=pipeline.config.data.start_method)
+        return digests_now(reader, tasks, ranks, workers=workers, start_method=prepared.config.data.start_method)
 
-    in_order = [shard for shard in pipeline.plan.shards if shard in pairs]
+    in_order = [shard for shard in prepared.plan.shards if shard in pairs]
     then = {Task(shard, _positions(runs)): content for shard in in_order for runs, content in pairs[shard].read}
     now = dict(zip(then, digests(list(then)), strict=True))
     differing = [task for task in then if now[task] != then[task]]
@@ -160,15 +160,15 @@ def refuse_changed_content(merged: StoredResult) -> None:
     if not (merged.config and merged.inputs.get("sources") and "earlier" not in merged.inputs):
         return
     try:
-        pipeline = Pipeline(load_config(merged.config))
-        at_hand = there and os.path.samefile(there, ".") and pipeline.plan.order == merged.inputs["order"]
+        prepared = PreparedData(load_config(merged.config))
+        at_hand = there and os.path.samefile(there, ".") and prepared.plan.order == merged.inputs["order"]
     except (FeatstatsError, OSError):
         at_hand = False
     if not at_hand:
         log.info("The data is not at hand as the parts listed it. `featstats check` will say if the result fits it.")
         return
-    pairs = _paired(list(_stored_shards(merged.inputs)), pipeline.plan.shards)
-    if changed := _of_other_content(pairs, pipeline, Ranks())[0]:
+    pairs = _paired(list(_stored_shards(merged.inputs)), prepared.plan.shards)
+    if changed := _of_other_content(pairs, prepared, Ranks())[0]:
         raise FeatstatsError(
             f"Some inputs were changed since they were read: {first_few(changed)}. Run the parts again, which reads "
             "only what has changed."

@@ -1,202 +1,163 @@
 """The stats pass: one forward-only epoch over the training data, one all-reduce, and rank 0 writes."""
 
-import signal
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from collections.abc import Sequence
+from contextlib import closing
 
 import torch
 from lightning.pytorch import Trainer
 
 from featstats_pl.base.compat import full_float32
-from featstats_pl.base.errors import ConfigError, FeatstatsError
-from featstats_pl.base.lightning_bases import Callback, LightningModule
+from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.cluster.all_reduce import AllReduce
-from featstats_pl.cluster.failure import Failure
 from featstats_pl.cluster.ranks import Ranks, joined_ranks
-from featstats_pl.config.load import ConfigLike, load_config
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.io.staging import claimed
 from featstats_pl.output.public_result import Result
-from featstats_pl.passes.counting.placement import rank_device
-from featstats_pl.passes.epoch import Epoch, Step
-from featstats_pl.passes.job import Job, Run
+from featstats_pl.passes.bottleneck import describe_speed
+from featstats_pl.passes.counting.device_counter import DeviceCounter
+from featstats_pl.passes.counting.device_frontend import DeviceFrontEnd
+from featstats_pl.passes.counting.placement import place_frontend, rank_device
+from featstats_pl.passes.counting.reports import Counted
+from featstats_pl.passes.counting.sample_batches import SampleBatch
+from featstats_pl.passes.counting.task_counter import Counting
+from featstats_pl.passes.forward_only import ForwardOnlyModule, plain_arithmetic
+from featstats_pl.passes.given_data import GivenData, prepared_from, with_trainers_data
+from featstats_pl.passes.job import Job
+from featstats_pl.passes.loader import StatsLoader
 from featstats_pl.passes.outcome import judged_result, write_result
+from featstats_pl.passes.preflight import check_folder, require_same_job
 from featstats_pl.passes.progress_bar import Progress
 from featstats_pl.passes.provenance import provenance
 from featstats_pl.passes.reduce import reduce_tally
 from featstats_pl.passes.schedules.choose import schedule_for
 from featstats_pl.stats.tally import Tally
 
-_LOG_SECONDS = 10.0
 
+class StatsModule(ForwardOnlyModule):
+    """Computes the statistics of the training data, and writes them to the config's `output.dir`.
 
-class StatsModule(LightningModule):
-    """Computes the statistics of a config's data, and writes them to its `output.dir`.
+    Each utterance counts once, without dither or augmentation, however uneven the ranks, and whatever the Trainer's
+    precision and sampler settings. The Trainer decides the ranks and devices, so `trainer` in the config is not used.
 
-    Each utterance counts once, however uneven the ranks, and whatever the Trainer's precision and sampler settings. The
-    Trainer decides the ranks and devices, so the config's `trainer` section is not used. Example::
-
-        module = StatsModule("stats.yaml")
-        lightning.Trainer(devices=2, strategy="ddp").validate(module)
-        module.result.mean  # float64 [D], on every rank
-
-    It runs under `validate`: `Trainer.fit` refuses a module without parameters, and hangs on uneven ranks.
+    Example:
+        >>> import lightning
+        >>> from featstats_pl import AudioDataModule, StatsModule
+        >>> module = StatsModule(AudioDataModule("configs/stats.yaml"))
+        >>> _ = lightning.Trainer(logger=False, enable_progress_bar=False).validate(module, verbose=False)
+        >>> module.result.mean.shape  # float64, on every rank
+        (80,)
     """
 
-    def __init__(self, config: ConfigLike, overrides: Sequence[str] = ()) -> None:
-        """`config` is a YAML file, a mapping or a DictConfig. `overrides` are key=value, as on the command line."""
+    def __init__(self, config: GivenData = None, overrides: Sequence[str] = ()) -> None:
+        """
+        Args:
+            config: The `AudioDataModule` that training uses, or its config: a YAML file, a mapping or a DictConfig.
+                Without one, it is the data module that `Trainer.validate` is given.
+            overrides: key=value, as on the command line.
+        """
         super().__init__()
-        self.job = Job(load_config(config, overrides))
+        self.prepared = prepared_from(config, overrides)
+        self.overrides = overrides
+        self.job: Job | None = None  # the commands ask for more than the config does, such as a dump or a part
         # The accumulators are no buffers, which DDP would overwrite with rank 0's and `precision` would cast.
         self.totals = Tally()
-        self._pipeline: Pipeline | None = None
         self._result: Result | None = None
-        self._resources = ExitStack()
-
-    @classmethod
-    def _for(cls, job: Job, pipeline: Pipeline | None = None) -> "StatsModule":
-        module = cls(job.config)
-        module.job, module._pipeline = job, pipeline
-        return module
 
     @property
     def result(self) -> Result:
         if self._result is None:
             raise FeatstatsError(
                 "No pass has finished in this process. Call Trainer.validate(module). If its strategy runs the ranks "
-                f"in other processes, as ddp_spawn does, use Result.load({str(self.job.folder)!r})."
+                "in other processes, as ddp_spawn does, use Result.load on the config's output.dir."
             )
         return self._result
 
-    # The four stages of a pass.
-
-    def _plan(self, device: torch.device, trainer: Trainer | None, *, alone: bool, shown: bool) -> None:
-        job, enter, started = self.job, self._resources.enter_context, time.perf_counter()
-        ranks = Ranks() if alone else enter(joined_ranks())
-        job.check()
-        if ranks.is_first and job.writes:
-            enter(claimed(job.folder))
-        pipeline, self._pipeline = self._pipeline or Pipeline(job.config), None
-        device = enter(rank_device(device))
-        self._all_reduce = AllReduce(ranks, device)
-        progress = enter(closing(Progress(ranks, shown)))
-        enter(full_float32())
-        self.totals, self._result = Tally(), None
-        workers, planned = pipeline.workers(ranks.on_this_node()), provenance(job, pipeline)
-        self._run = Run(job, pipeline, ranks, device, trainer, progress, self.totals, workers, planned, started)
-        self._schedule = enter(closing(schedule_for(self._run)))
-        with _plain_arithmetic(device):  # it tries the front end
-            self._epoch = enter(closing(Epoch(self._run, self._schedule)))
-        ranks.barrier()  # Lightning's own barriers are less patient
-
-    def _step(self, batch: Step) -> None:
-        with _plain_arithmetic(self._run.device):
-            self._epoch.step(batch)
-
-    def _reduce(self) -> None:
-        self._epoch.check_finished()
-        reduce_tally(self.totals, self._run.ranks, self._all_reduce)
-        if rows := self._schedule.rows:
-            self._run.result.details = rows.gather(self._run.ranks)
-
-    def _write(self) -> None:
-        run, result = self._run, None
-        if run.ranks.is_first and (result := judged_result(run, self._schedule)) and run.job.writes:
-            write_result(result, run, self._schedule, self._epoch.speed_in_words())
-        self._result = run.ranks.broadcast(result)
-
-    def _release(self, error: BaseException | None = None) -> None:
-        """With an `error`, the other ranks are told of it."""
-        resources, self._resources = self._resources, ExitStack()
-        resources.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
-
-    def _run_in_place(self, device: torch.device, trainer: Trainer | None = None) -> "StatsModule":
-        """The same stages where Lightning's loop is not ours to use: inside the user's Trainer, or in a function."""
-        try:
-            with _plain_arithmetic(device):
-                self._plan(device, trainer, alone=trainer is not None and trainer.world_size == 1, shown=True)
-                for batch in self._epoch:
-                    self._step(batch)
-                self._reduce()
-                self._write()
-        except BaseException as error:
-            self._release(error)
-            raise
-        self._release()
-        return self
-
-    # Lightning's hooks.
-
-    def configure_callbacks(self) -> Callback:
-        return _ReleaseOnFailure()
-
     def setup(self, stage: str) -> None:
-        trainer = self.trainer
-        if stage != "validate" or trainer.limit_val_batches != 1.0 or isinstance(trainer.limit_val_batches, int):
-            raise ConfigError(
-                "StatsModule needs Trainer.validate, without limit_val_batches or fast_dev_run. "
-                "For a quick trial, set stats.max_utterances."
-            )
-        alone, has_bar = trainer.world_size == 1, trainer.progress_bar_callback is not None
-        self._plan(trainer.strategy.root_device, trainer, alone=alone, shown=not has_bar)
-        self._next_log = time.monotonic() + _LOG_SECONDS
+        super().setup(stage)
+        prepared = with_trainers_data(self.prepared, self.overrides, self)
+        if self.job is None:  # a later pass of this module must list the files again
+            prepared = PreparedData(prepared.config, prepared.in_hand)
+        job = self.job or Job(prepared.config)
+        has_bar = self.trainer.progress_bar_callback is not None
+        self.plan(job, prepared, self.trainer.strategy.root_device, self.trainer, shows_progress=not has_bar)
 
-    def on_validation_start(self) -> None:
-        """Lightning answers SIGTERM with a collective that other ranks may never join, and then with status 0."""
-        self._terminated = False
-        if threading.current_thread() is threading.main_thread():
-            self._resources.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, self._on_sigterm))
+    def plan(
+        self, job: Job, prepared: PreparedData, device: torch.device, trainer: Trainer | None, *, shows_progress: bool
+    ) -> None:
+        """Meets the other ranks, lists the data, takes up saved progress and places the front end."""
+        hold = self.resources.enter_context
+        self._started = time.perf_counter()
+        self._result = None
+        self.finished = False
+        self.totals = Tally()
 
-    def _on_sigterm(self, *_: object) -> None:
-        self._terminated = True
-        raise Failure.of_signal(signal.SIGTERM).as_error()
+        self.ranks = Ranks() if trainer and trainer.world_size == 1 else hold(joined_ranks())
+        job.check(has_loader=prepared.in_hand is not None)
+        if self.ranks.is_first and job.writes:
+            hold(claimed(job.folder))
+        self.rank_device = hold(rank_device(device))
+        self.all_reduce = AllReduce(self.ranks, self.rank_device)
+        progress = hold(closing(Progress(self.ranks, shows_progress)))
+        hold(full_float32())
 
-    def val_dataloader(self) -> Epoch:
-        """It has no length or sampler, so Lightning repeats and drops nothing, and takes a rank without data."""
-        return self._epoch
+        self.planned = provenance(job, prepared)
+        require_same_job(job, prepared, self.planned, self.ranks)
+        if self.ranks.is_first and (job.writes or job.purpose == "dry run"):
+            check_folder(job, prepared, self.planned)
+        self.schedule = hold(closing(schedule_for(job)(job, prepared, self.ranks, progress, self.totals, trainer)))
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        if not isinstance(batch, Step):
-            raise ConfigError("StatsModule reads the data that its config names. Give Trainer.validate no other.")
-        self._step(batch)
+        with plain_arithmetic(self.rank_device):
+            placed = place_frontend(prepared.frontend, job.config.data.frontend_on, self.rank_device, self.ranks)
+        counting = Counting.of(job.config, prepared.reader, self.schedule.pieces)
+        self.frontend = DeviceFrontEnd(prepared.reader, placed) if placed else None
+        self.counter = DeviceCounter(counting, self.frontend) if self.frontend else None
+        self.loader = hold(closing(StatsLoader(self.schedule, counting, self.frontend, self.rank_device)))
+        self.ranks.barrier()  # Lightning's own barriers are less patient
 
-    def on_validation_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        if self._terminated:  # the handler's error may have been swallowed
-            self._on_sigterm()
-        if time.monotonic() > self._next_log:
-            self._next_log = time.monotonic() + _LOG_SECONDS
-            self._log(self._run.progress.metrics())
+    def val_dataloader(self) -> StatsLoader:
+        return self.loader
+
+    def validation_step(self, batch: SampleBatch | Counted, batch_idx: int) -> None:
+        if isinstance(batch, SampleBatch):  # otherwise the workers ran the front end and took the sums
+            assert self.frontend and self.counter
+            with plain_arithmetic(self.rank_device):
+                features = self.frontend(batch)
+                batch = self.counter.update(features, self.loader.tasks)
+        for task, tally in self.loader.finished_tasks(batch):
+            self.totals.merge(tally, task.shard.source)
+            self.schedule.finished(task, tally)
 
     def on_validation_epoch_end(self) -> None:
-        self._reduce()
-        self._write()
-        if self._result:
-            self._log(self._epoch.metrics(self._result.tally))
-        self._release()
+        self.loader.check_ended()
+        reduce_tally(self.totals, self.ranks, self.all_reduce)
+        if self.schedule.rows:
+            self.planned.details = self.schedule.rows.gather(self.ranks)
 
-    def _log(self, metrics: dict[str, float]) -> None:
-        for logger in self.trainer.loggers if self._run.ranks.is_first else ():  # self.log would round to float32
-            logger.log_metrics({f"stats/{name}": value for name, value in metrics.items()}, self._epoch.steps)
+        job = self.schedule.job
+        result = None
+        if self.ranks.is_first and job.purpose == "result":
+            result = judged_result(self.planned, self.totals, self.schedule)
+            if job.writes:
+                write_result(result, self.schedule, describe_speed(self.loader, self._seconds()))
+        self._result = self.ranks.broadcast(result)
+        self.finished = True
+        self.release()
 
+    def _seconds(self) -> float:
+        return time.perf_counter() - self._started
 
-class _ReleaseOnFailure(Callback):
-    """A module has no hook of its own for this."""
-
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        if isinstance(pl_module, StatsModule):
-            pl_module._release(exception)
-
-
-@contextmanager
-def _plain_arithmetic(device: torch.device) -> Iterator[None]:
-    """No gradients, no autocast, and float32 by default, whatever the Trainer or the script around us has set."""
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    try:
-        with torch.no_grad(), torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False):
-            yield
-    finally:
-        torch.set_default_dtype(default)
+    def metrics(self) -> dict[str, float]:
+        so_far = self.schedule.progress.metrics()
+        if self._result is None:
+            return so_far
+        tally = self._result.tally
+        return {
+            "utterances": tally.utterances,
+            "frames": tally.frames,
+            "skipped": len(tally.skips),
+            "filtered": tally.filtered,
+            "hours": tally.seconds / 3600,
+            "wall_seconds": self._seconds(),
+            "times_real_time": so_far["times_real_time"],
+        }

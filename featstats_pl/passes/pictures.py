@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from featstats_pl.base.arrays import Array
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.data.reader import Reader, Task
 from featstats_pl.output.details import Picture
 from featstats_pl.output.findings import pictured_ids
@@ -38,11 +38,11 @@ def _start_of(reader: Reader, shard: Shard, position: int, output: str) -> Array
     return np.concatenate(parts)[:_MOST_FRAMES] if parts else None
 
 
-def add_pictures(whole: StoredResult, pipeline: Pipeline) -> None:
+def add_pictures(whole: StoredResult, prepared: PreparedData) -> None:
     """To the file of its rows."""
-    if whole.details is None or not pipeline.config.data.sources:
+    if whole.details is None or not prepared.config.data.sources:
         return
-    shards, reader = {shard.key: shard for shard in pipeline.plan.shards}, replace(pipeline.reader, skip_bad=True)
+    shards, reader = {shard.key: shard for shard in prepared.plan.shards}, replace(prepared.reader, skip_bad=True)
     places: dict[tuple[str, str], list[tuple[Shard, int]]] = defaultdict(list)
     results = {result.output or "": result for result in whole.by_folder.values() if result.tally.moments}
     for output, result in results.items():

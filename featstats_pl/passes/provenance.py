@@ -11,25 +11,24 @@ from featstats_pl.base.user_code import code_digest
 from featstats_pl.base.version import __version__
 from featstats_pl.config.frontend import LogMelOptions
 from featstats_pl.config.load import recorded_config
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.output.formats.tokens import recorded_settings
 from featstats_pl.output.identity import PLANNED
 from featstats_pl.output.public_result import Result
 from featstats_pl.passes.job import Job
 from featstats_pl.stats.tally import Tally
-from featstats_pl.user_loaders.module import describe_module
 
 _LIBRARIES = ("torch", "torchaudio", "lightning", "numpy", "numba", "soundfile", "soxr", "av")
 
 
-def _settings(pipeline: Pipeline) -> dict[str, Any]:
-    data, stats = pipeline.config.data, pipeline.config.stats
+def _settings(prepared: PreparedData) -> dict[str, Any]:
+    data, stats = prepared.config.data, prepared.config.stats
     return {
         "filters": data.filters,
-        "exclude": pipeline.excluded.record,
+        "exclude": prepared.excluded.record,
         "exclude_files": [os.path.abspath(path) for path in data.exclude] or None,
-        "table": pipeline.config.output.table or None,
-        "mixture": pipeline.mixture and asdict(pipeline.mixture),
+        "table": prepared.config.output.table or None,
+        "mixture": prepared.mixture and asdict(prepared.mixture),
         "group_by": stats.group_by,
         "max_utterances": stats.max_utterances,
         "seed": data.seed if stats.max_utterances or stats.tolerance else None,
@@ -39,13 +38,13 @@ def _settings(pipeline: Pipeline) -> dict[str, Any]:
     }
 
 
-def _default_formats(pipeline: Pipeline) -> list[str]:
-    config = pipeline.config
+def _default_formats(prepared: PreparedData) -> list[str]:
+    config = prepared.config
     if not config.stats.of_values:
         return []
     if isinstance(config.frontend, LogMelOptions) or config.data.batch:
         return ["caiman"]
-    return list({name: None for source in pipeline.sources for name in source.kind.formats})
+    return list({name: None for source in prepared.sources for name in source.kind.formats})
 
 
 def _versions() -> dict[str, str]:
@@ -56,25 +55,25 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def frontend_provenance(pipeline: Pipeline) -> Result:
+def frontend_provenance(prepared: PreparedData) -> Result:
     """Needs no listing."""
-    probe = pipeline.frontend.probe() if pipeline.frontend else None
+    probe = prepared.frontend.probe() if prepared.frontend else None
     return Result(
-        Tally(), frontend=pipeline.describe_frontend(), probe=probe, code=dict(pipeline.code), command=PLANNED
+        Tally(), frontend=prepared.describe_frontend(), probe=probe, code=dict(prepared.code), command=PLANNED
     )
 
 
-def provenance(job: Job, pipeline: Pipeline) -> Result:
+def provenance(job: Job, prepared: PreparedData) -> Result:
     """The job's result as far as it is known before anything is read."""
-    config, result = job.config, frontend_provenance(pipeline)
+    config, result = job.config, frontend_provenance(prepared)
     if not config.data.sources:
-        module = job.loader.description if job.loader else describe_module(config.data)
+        module = prepared.describe_own_loader()
         result.inputs = {"data_module": module}
         result.code["data"] = code_digest(None, module)
-    result.settings, result.axis, result.part = _settings(pipeline), pipeline.reader.axis, job.part and list(job.part)
-    result.formats = _default_formats(pipeline) if config.output.formats is None else config.output.formats
+    result.settings, result.axis, result.part = _settings(prepared), prepared.reader.axis, job.part and list(job.part)
+    result.formats = _default_formats(prepared) if config.output.formats is None else config.output.formats
     result.versions = _versions()
-    if not job.loader:
+    if prepared.in_hand is None:
         result.config = recorded_config(config)
         result.working_directory = os.getcwd()
     return result

@@ -16,6 +16,11 @@ LARGEST = 1e100  # sums of the squares of larger values could overflow
 _MOST_SAMPLED_VALUES = 1 << 20
 
 
+def is_finite(values: Array) -> bool:
+    """Whether features can be counted, or trained on. The sums tell the same without another look at the values."""
+    return bool((abs(values) < LARGEST).all() if values.dtype == np.float64 else np.isfinite(values).all())
+
+
 class ChunkSums(NamedTuple):
     frames: int
     rows: Float64  # [4, D]: mean, M2, minimum, maximum

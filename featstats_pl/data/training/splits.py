@@ -4,7 +4,7 @@ import logging
 
 from featstats_pl.base.errors import ConfigError, FeatstatsError, counted, first_few
 from featstats_pl.config.schema import DataConfig
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.data.reader import Reader, Task
 from featstats_pl.data.survey import Survey, SurveyNeeds
 from featstats_pl.data.training.corpus import Corpus, Surveyor
@@ -16,11 +16,11 @@ from featstats_pl.stats.mixture import Mixture
 log = logging.getLogger(__name__)
 
 
-def check_trainable(pipeline: Pipeline) -> None:
-    data = pipeline.config.data
+def check_trainable(prepared: PreparedData) -> None:
+    data = prepared.config.data
     if data.class_path:
         raise ConfigError(f"This config names your own data module, {data.class_path}. Train with that.")
-    if pipeline.config.frontend is None:
+    if prepared.config.frontend is None:
         if data.augment.speed or data.augment.noise or data.augment.trim_silence:
             raise ConfigError("data.augment changes waveforms, but these sources hold stored features.")
         if data.waveforms:

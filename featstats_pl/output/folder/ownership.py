@@ -12,25 +12,9 @@ from featstats_pl.base.errors import FeatstatsError, first_few
 from featstats_pl.io.staging import PRIVATE, Staging, is_private, stamp
 from featstats_pl.output.folder.owned_file import DUMP, EXPORT, RECORD, OwnedFile
 from featstats_pl.output.formats.writers import Refused
-from featstats_pl.output.result import STATS_FILE
+from featstats_pl.output.result import STATS_FILE, holds_result
 
 FORMAT_VERSION = 3
-
-
-def holds_result(folder: Path) -> bool:
-    """Whether its stats.json is ours, even if damaged. Other tools write files of that name too."""
-    try:
-        with open(folder / STATS_FILE, "rb") as file:
-            start = file.read(1 << 16)
-    except OSError:
-        return False
-    if b'"format_version"' in start and (b'"frames"' in start or b'"frontend"' in start):
-        return True
-    try:
-        json.loads(start)
-    except (ValueError, RecursionError):
-        return (folder / PRIVATE).is_dir()
-    return False
 
 
 def read_record(folder: Path) -> dict[str, OwnedFile]:

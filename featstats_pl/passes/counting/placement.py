@@ -1,6 +1,6 @@
 """Where a rank runs the front end. A GPU gets it only after giving the CPU's features on a probe.
 
-The pipeline's own front end never leaves the CPU, and a GPU gets a copy. So workers hold nothing of CUDA's, and the
+The reader's own front end never leaves the CPU, and a GPU gets a copy. So workers hold nothing of CUDA's, and the
 CPU can always judge an item on which the GPU has failed.
 """
 

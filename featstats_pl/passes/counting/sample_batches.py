@@ -1,7 +1,7 @@
 """What workers send when the rank runs the front end: samples in a slot, and what is known of their utterances."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -15,17 +15,24 @@ from featstats_pl.passes.counting.slots import Slots
 from featstats_pl.stats.utterance import Utterance
 
 
-@dataclass
 class SampleBatch:
-    """Some of a task's events, with its chunks' samples end to end in a slot."""
+    """Some of a task's events, with its chunks' samples end to end in a slot.
 
-    number: int  # of its task
-    events: list[Utterance | End | None] = field(default_factory=list)  # None stands for the next chunk
-    sizes: list[int] = field(default_factory=list)
-    contexts: list[Any] = field(default_factory=list)
-    slot: int | None = None
-    oversized: Float32 | None = None  # a chunk that fits no slot comes alone, in the message
-    compiling_seconds: float = 0.0
+    It is no tuple or dataclass, so Lightning neither casts nor copies what is in it.
+    """
+
+    def __init__(self, number: int) -> None:
+        self.number = number  # of its task
+        self.events: list[Utterance | End | None] = []  # None stands for the next chunk
+        self.sizes: list[int] = []
+        self.contexts: list[Any] = []
+        self.slot: int | None = None
+        self.oversized: Float32 | None = None  # a chunk that fits no slot comes alone, in the message
+        self.compiling_seconds = 0.0
+
+    @property
+    def ends_task(self) -> bool:
+        return isinstance(self.events[-1], End)
 
 
 @dataclass(frozen=True)

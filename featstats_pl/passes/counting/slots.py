@@ -13,8 +13,8 @@ import torch
 from featstats_pl.base.arrays import Float32
 from featstats_pl.frontends.transfers import page_lock, page_unlock
 
-# One is filled while the other waits for the rank and is copied, which takes a small part of that time.
-SLOTS_FOR_A_WORKER = 2
+# One is filled, one waits in Lightning's look-ahead, and one is copied to the device. With fewer the pass would hang.
+SLOTS_FOR_A_WORKER = 3
 
 
 class Slots:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from featstats_pl.data.reader import TOO_SHORT, End, Reader, Task
 from featstats_pl.data.workers import NumberedTasks
 from featstats_pl.frontends.base import UNNAMED
 from featstats_pl.kernels.jit import seconds_compiling
+from featstats_pl.passes.counting.reports import Counted, Done, Tick, Timing
 from featstats_pl.passes.dump.pieces import PieceWriter
 from featstats_pl.stats import marks
 from featstats_pl.stats.profile import Profile
@@ -29,38 +29,6 @@ from featstats_pl.stats.utterances import CLIPPED_SHARE, Rows, UtteranceRows
 LENGTH_SLACK = 160  # samples
 _BATCH_UTTERANCES, _BATCH_VALUES = 256, 1 << 27
 _TICK_SECONDS = 0.5
-
-
-@dataclass
-class Timing:
-    """Seconds, added over processes."""
-
-    reading: float = 0.0
-    decoding: float = 0.0
-    computing: float = 0.0
-    compiling: float = 0.0  # the most in one task, since workers wait for the same kernel side by side
-
-    def add(self, other: "Timing") -> None:
-        self.reading += other.reading
-        self.decoding += other.decoding
-        self.computing += other.computing
-        self.compiling = max(self.compiling, other.compiling)
-
-
-class Tick(NamedTuple):
-    """A task is still going."""
-
-    number: int
-    progress: float
-    seconds: float
-    rows: list[tuple[str, Rows]]  # by output, since the last message
-
-
-class Done(NamedTuple):
-    number: int
-    tally: Tally
-    timing: Timing
-    rows: list[tuple[str, Rows]]
 
 
 @dataclass(frozen=True)
@@ -89,14 +57,14 @@ class Counting:
     def subsampled(self) -> bool:
         return Profile in self.of_sums
 
-    def in_worker(self, reader: Reader, tasks: NumberedTasks) -> Iterator[Tick | Done]:
+    def in_worker(self, reader: Reader, tasks: NumberedTasks) -> Iterator[Counted]:
         """A data set's last stage. It also runs the front end, so a worker sends back only tallies."""
         for number, task in tasks:
             counter, started, compiling = TaskCounter(self, number, task), time.perf_counter(), seconds_compiling()
             for event in reader.features(task):
                 if isinstance(event, End):
                     computing = time.perf_counter() - started - event.reading_seconds - event.decoding_seconds
-                    yield counter.finish(event, computing, seconds_compiling() - compiling)
+                    yield Counted(counter.finish(event, computing, seconds_compiling() - compiling))
                     break
                 if isinstance(event, Utterance):
                     counter.end_utterance(event)
@@ -104,7 +72,7 @@ class Counting:
                     for name, frames in event.items():
                         counter.add(name, frames, None)
                 if tick := counter.tick():
-                    yield tick
+                    yield Counted(tick)
 
 
 @dataclass

@@ -13,7 +13,7 @@ import numpy as np
 from featstats_pl.base.arrays import Int64
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.data.reader import Task
 from featstats_pl.output.formats.writers import Files
 from featstats_pl.passes.dump.pieces import Piece, read_piece
@@ -61,11 +61,11 @@ class Dump:
     `contents` are the digests of the tasks, by their keys.
     """
 
-    def __init__(self, layout: DumpLayout, job: Job, pipeline: Pipeline, progress: Path) -> None:
+    def __init__(self, layout: DumpLayout, job: Job, prepared: PreparedData, progress: Path) -> None:
         self.layout = layout
         self.job = job
-        self.pipeline = pipeline
-        self.outputs = pipeline.reader.outputs
+        self.prepared = prepared
+        self.outputs = prepared.reader.outputs
         numbers = [job.part[0]] if job.part else range(job.dump_shards)
         self.names = {number: f"{job.config.dump.prefix}{number}_{job.dump_shards}" for number in numbers}
         self.folder = Path(job.config.output.dir)
@@ -87,7 +87,7 @@ class Dump:
 
     def _state(self, tasks: list[Task], contents: Mapping[str, str]) -> str:
         tasks_now = [(task.key, contents.get(task.key)) for task in tasks]
-        return digest(tasks_now, self.layout.starts, self.names, self.pipeline.plan.order)
+        return digest(tasks_now, self.layout.starts, self.names, self.prepared.plan.order)
 
     def _piece(self, output: str, task: Task, content: str) -> Piece | None:
         fresh = read_piece(self.pieces / output, task.key, content)
@@ -118,7 +118,7 @@ class Dump:
         """Each .npy streams from the pieces as it is written."""
         files: Files = {}
         for output in self.outputs:
-            moments, frontend = tally.by_output.get(output, Tally()).moments, self.pipeline.frontend
+            moments, frontend = tally.by_output.get(output, Tally()).moments, self.prepared.frontend
             width = len(moments.mean) if moments else frontend.width(output) if frontend else 0
             files |= self._files_of(output, tasks, tally.contents, width)
         return files

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from featstats_pl.base.digests import digest
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.frontends.probe import Probe, same_values
 from featstats_pl.io.staging import PRIVATE, writing_to
 from featstats_pl.output.result import FORMAT_VERSION
@@ -14,14 +14,14 @@ from featstats_pl.passes.job import Job
 _PROBE_FILE = "probe.json"
 
 
-def saved_progress_of(job: Job, pipeline: Pipeline) -> Path:
+def saved_progress_of(job: Job, prepared: PreparedData) -> Path:
     """On rank 0. Its name stands for all but the input that decides a task's tally."""
     config, tokens = job.config, job.config.stats.tokens
     key = digest(
-        pipeline.describe_frontend(),
-        pipeline.code,
-        [arguments for _, arguments in pipeline.user_code.values()],
-        pipeline.reader.settings,
+        prepared.describe_frontend(),
+        prepared.code,
+        [arguments for _, arguments in prepared.user_code.values()],
+        prepared.reader.settings,
         tokens and (tokens.column, tokens.tokenizer),
         config.stats.covariance,
         config.output.report or config.output.table,
@@ -31,7 +31,7 @@ def saved_progress_of(job: Job, pipeline: Pipeline) -> Path:
     with writing_to(job.folder):
         if job.recompute:
             shutil.rmtree(folder, ignore_errors=True)
-        if probe := pipeline.frontend and pipeline.frontend.probe():
+        if probe := prepared.frontend and prepared.frontend.probe():
             _tie_to_values(folder, probe)
     return folder
 

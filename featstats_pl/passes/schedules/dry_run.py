@@ -11,7 +11,7 @@ from pathlib import Path
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.data.reader import Task
 from featstats_pl.passes.dump.shards import refuse_strays
-from featstats_pl.passes.job import Round, Schedule
+from featstats_pl.passes.schedules.base import Round, Schedule
 from featstats_pl.passes.schedules.own_loader import shard_of_loader
 from featstats_pl.sources.shard import Item, NeededLabels, Shard
 from featstats_pl.stats.tally import Tally
@@ -45,15 +45,13 @@ def _report(source: str, shards: list[Shard], tally: Tally) -> None:
 
 
 class DryRun(Schedule):
-    gives_result = False
-
     def rounds(self) -> Iterator[Round]:
-        run, config = self.run, self.run.job.config
-        _check_writable(run.job.folder)
-        if run.job.dumping:
-            refuse_strays(run.job, run.pipeline.reader.outputs)
+        config = self.job.config
+        _check_writable(self.job.folder)
+        if self.job.dumping:
+            refuse_strays(self.job, self.prepared.reader.outputs)
         by_source: dict[str, list[Shard]] = defaultdict(list)
-        for shard in run.pipeline.plan.shards if config.data.sources else [shard_of_loader(run, ITEMS)]:
+        for shard in self.prepared.plan.shards if config.data.sources else [shard_of_loader(self, ITEMS)]:
             by_source[shard.source or shard.name].append(shard)
         for source, shards in by_source.items():
             self._of_source = Tally()
@@ -61,11 +59,10 @@ class DryRun(Schedule):
             tasks = [Task(_Beginning(name=one.name, source_type=one.source_type, weight=1, whole=one)) for one in ends]
             yield Round("Trying", tasks, shared=False)
             _report(source, shards, self._of_source)
-        grouped = any(tally.groups for tally in run.totals.by_output.values())
-        if run.pipeline.reader.wanted.field and run.totals.utterances and not grouped:
+        grouped = any(tally.groups for tally in self.totals.by_output.values())
+        if self.prepared.reader.wanted.field and self.totals.utterances and not grouped:
             log.warning("stats.group_by: none of the items tried has a field '%s'.", config.stats.group_by)
         log.info("The dry run found no fault. Nothing was written.")
 
     def finished(self, task: Task, tally: Tally) -> None:
         self._of_source.merge(tally)
-        self.run.totals.merge(tally)

@@ -12,8 +12,8 @@ from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.data.reader import Task
 from featstats_pl.output.result import StoredResult
 from featstats_pl.passes.inputs import inputs_record
-from featstats_pl.passes.job import Round, Run, Schedule
 from featstats_pl.passes.resume.row_store import RowStore
+from featstats_pl.passes.schedules.base import Round, Schedule
 from featstats_pl.sources.shard import Shard
 from featstats_pl.stats.marks import Marks
 from featstats_pl.stats.mixture import times_seen_in
@@ -21,8 +21,10 @@ from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.sampling import FIRST_ARCHIVES, FIRST_CLIPS, Estimate, Sampler, Stratum
 from featstats_pl.stats.tally import Tally, check_widths
 
+CHECK_CONFIDENCE = 0.999
 
-class _Units:
+
+class _StratumUnits:
     """A stratum's units, numbered through its shards."""
 
     def __init__(self, shards: list[Shard]) -> None:
@@ -41,26 +43,26 @@ class _Units:
                 yield Task(shard, np.arange(starts[own], starts[own + 1] if own + 1 < len(starts) else shard.count))
 
 
-def _strata(shards: list[Shard], mixed: bool) -> list[_Units]:
+def _strata(shards: list[Shard], mixed: bool) -> list[_StratumUnits]:
     """A stratum for each source. Unless weighed, small ones of a kind share one, or all would be read whole."""
     by_source: dict[tuple[str, bool], list[Shard]] = defaultdict(list)
     pooled: dict[object, list[Shard]] = defaultdict(list)
     for shard in shards:
         by_source[shard.source, shard.count is None].append(shard)
     for key, members in by_source.items():
-        stratum = _Units(members).stratum
+        stratum = _StratumUnits(members).stratum
         pooled[key if mixed or stratum.size > stratum.first_round else key[1:]] += members
-    return [_Units(members) for members in pooled.values()]
+    return [_StratumUnits(members) for members in pooled.values()]
 
 
-class Unit(NamedTuple):
+class DrawnUnit(NamedTuple):
     """What one drawn clip, recording or archive gave."""
 
     counts: Tally
     moments: dict[str, Moments]  # by output
 
     @classmethod
-    def of(cls, tally: Tally) -> "Unit":
+    def of(cls, tally: Tally) -> "DrawnUnit":
         moments = {name: found for name, output in tally.by_output.items() if (found := output.moments)}
         return cls(replace(tally, statistics={}, outputs={}, skips=[], marks=Marks()), moments)
 
@@ -72,7 +74,7 @@ class Estimator:
         self.sampler, self._outputs = sampler, outputs
         self._widths: dict[str, tuple[int, str]] = {}
 
-    def record(self, units: dict[Stratum, list[Unit]]) -> None:
+    def record(self, units: dict[Stratum, list[DrawnUnit]]) -> None:
         for unit in (unit for found in units.values() for unit in found):
             for name, moments in unit.moments.items():
                 found = len(moments.mean), unit.counts.example_place
@@ -82,7 +84,7 @@ class Estimator:
         for stratum, of_stratum in units.items():
             self.sampler.record(stratum, [self._side_by_side(unit) for unit in of_stratum])
 
-    def _side_by_side(self, unit: Unit) -> Moments:
+    def _side_by_side(self, unit: DrawnUnit) -> Moments:
         nothing = {name: np.zeros(self._widths[name][0]) for name in self._outputs}
         parts = [unit.moments.get(name) or Moments(0, zeros, zeros) for name, zeros in nothing.items()]
         columns = zip(*((np.full(len(one.mean), one.count), one.mean, one.m2) for one in parts), strict=True)
@@ -98,29 +100,37 @@ class Estimator:
 
 
 class UntilPrecise(Schedule):
-    """With a `tolerance` of 0 it stops at the first estimate, which is what `check` wants."""
+    """For a check it stops at the first estimate, and draws another sample than the result's."""
 
-    def __init__(self, run: Run, tolerance: float, seed: int, confidence: float = 0.95) -> None:
-        super().__init__(run)
-        self._mixture = run.pipeline.mixture
-        self._strata = _strata(run.pipeline.plan.shards, self._mixture is not None)
+    slack = 0.0  # a random sample needs none beyond its error
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        config = self.job.config
+        self._for_result = self.job.purpose == "result"
+        self._mixture = self.prepared.mixture
+        self._strata = _strata(self.prepared.plan.shards, self._mixture is not None)
         self._stratum_of = {shard: units.stratum for units in self._strata for shard in units.shards}
         self._sources: dict[str, Tally] = defaultdict(Tally)  # every rank's counts so far
         strata = [units.stratum for units in self._strata]
-        self.sampler = Sampler(strata, tolerance=tolerance, seed=seed, confidence=confidence)
-        self.estimator = Estimator(self.sampler, run.pipeline.reader.outputs)
+        if self._for_result:
+            self.sampler = Sampler(
+                strata, tolerance=config.stats.tolerance or 0, seed=config.data.seed, confidence=0.95
+            )
+        else:
+            self.sampler = Sampler(strata, tolerance=0, seed=config.data.seed + 1, confidence=CHECK_CONFIDENCE)
+        self.estimator = Estimator(self.sampler, self.prepared.reader.outputs)
         self._tasks: list[Task] = []  # of all rounds and ranks
-        self.gives_result = tolerance > 0
-        self.rows = RowStore(run.job.folder, None) if self.gives_result else None
+        self.rows = RowStore(self.job.folder, None) if self._for_result else None
 
     def rounds(self) -> Iterator[Round]:
         """The ranks exchange their units' sums once in each round."""
         count = 0
-        while (self.gives_result or not self.estimator.estimates()) and (drawn := self.sampler.draw()) is not None:
+        while (self._for_result or not self.estimator.estimates()) and (drawn := self.sampler.draw()) is not None:
             tasks = [task for units, numbers in zip(self._strata, drawn, strict=True) for task in units.tasks(numbers)]
-            self._numbers, self._found = {task: number for number, task in enumerate(tasks)}, dict[int, Unit]()
+            self._numbers, self._found = {task: number for number, task in enumerate(tasks)}, dict[int, DrawnUnit]()
             yield Round(f"Sampling, round {(count := count + 1)}", tasks)
-            found = {number: unit for units in self.run.ranks.all_gather(self._found) for number, unit in units.items()}
+            found = {number: unit for units in self.ranks.all_gather(self._found) for number, unit in units.items()}
             by_stratum = defaultdict(list)
             self._tasks += tasks
             for number, unit in sorted(found.items()):
@@ -140,13 +150,12 @@ class UntilPrecise(Schedule):
         return {shard.source: stratum.size / stratum.drawn for shard, stratum in self._stratum_of.items()}
 
     def finished(self, task: Task, tally: Tally) -> None:
-        super().finished(task, tally)
-        self._found[self._numbers[task]] = Unit.of(tally)
+        self._found[self._numbers[task]] = DrawnUnit.of(tally)
 
     def complete(self, result: StoredResult) -> None:
         sampler = self.sampler
-        result.inputs = inputs_record(self.run.pipeline.plan, self._tasks, result.tally.contents)
-        self.run.pipeline.check_exclusion(result.tally, all_seen=sampler.exhausted)
+        result.inputs = inputs_record(self.prepared.plan, self._tasks, result.tally.contents)
+        self.prepared.check_exclusion(result.tally, all_seen=sampler.exhausted)
         if not sampler.exhausted and (estimates := self.estimator.estimates()):
             errors = {
                 name: {"mean_error": one.mean_error.tolist(), "std_error": one.std_error.tolist()}

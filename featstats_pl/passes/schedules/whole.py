@@ -18,10 +18,10 @@ from featstats_pl.output.formats.writers import Files
 from featstats_pl.output.result import StoredResult
 from featstats_pl.passes.dump.shards import Dump, DumpLayout, refuse_strays
 from featstats_pl.passes.inputs import inputs_record
-from featstats_pl.passes.job import Round, Run, Schedule
 from featstats_pl.passes.resume.keys import saved_progress_of
 from featstats_pl.passes.resume.row_store import RowStore
 from featstats_pl.passes.resume.saved import Journal, SavedProgress
+from featstats_pl.passes.schedules.base import Round, Schedule
 from featstats_pl.passes.schedules.selection import (
     draw_utterances,
     in_stretches,
@@ -57,22 +57,22 @@ def _check_shared_folder(folder: Path, ranks: Ranks, *, needed: bool) -> None:
 class WholeCorpus(Schedule):
     """Or a part of it, or `stats.max_utterances` of it."""
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        job, ranks = run.job, run.ranks
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        job, ranks = self.job, self.ranks
         self._before_reading = Tally()  # what the survey drops
         self._sample: dict[str, Any] | None = None
         self._survey: str | None = None  # a digest of what it found, on which the parts of a job must agree
         self._dump: Dump | None = None
         if job.dumping and ranks.is_first:
-            refuse_strays(job, run.pipeline.reader.outputs)
+            refuse_strays(job, self.prepared.reader.outputs)
         with writing_to(job.folder):  # for the digests, which the parts of a job share
             Path(job.config.output.dir, PRIVATE).mkdir(parents=True, exist_ok=True)
         _check_shared_folder(job.folder, ranks, needed=job.dumping)
-        folder = ranks.broadcast(saved_progress_of(job, run.pipeline) if ranks.is_first else None)
+        folder = ranks.broadcast(saved_progress_of(job, self.prepared) if ranks.is_first else None)
         assert folder is not None
         self.rows = RowStore(job.folder, folder)
-        self._saved = SavedProgress(folder, self.rows, job.config.output.table, run.pipeline.reader.skip_bad)
+        self._saved = SavedProgress(folder, self.rows, job.config.output.table, self.prepared.reader.skip_bad)
         self._journal = Journal(folder, self.rows.name)
         self._lost: list[Task] = []
 
@@ -88,55 +88,55 @@ class WholeCorpus(Schedule):
         self._to_do, self._joins_dump = ranks.broadcast(self._restore(contents) if ranks.is_first else ([], False))
 
     def _digests(self, tasks: list[Task], ranks: Ranks) -> list[str]:
-        run, start_method = self.run, self.run.job.config.data.start_method
+        start_method = self.job.config.data.start_method
         if not tasks:
             return []
-        run.progress.begin("Checking saved progress", None)
-        found = digests_now(run.pipeline.bare_reader, tasks, ranks, workers=run.workers, start_method=start_method)
-        run.progress.end()
+        self.progress.begin("Checking saved progress", None)
+        found = digests_now(self.prepared.bare_reader, tasks, ranks, workers=self.workers, start_method=start_method)
+        self.progress.end()
         return found
 
     def _take_over_earlier_progress(self, tasks: list[Task]) -> None:
         folder = self._saved.folder
         earlier = any(not other.suffix for other in folder.parent.glob("*"))
-        if earlier and not self.run.job.recompute and not any(folder.glob("*.tasks")):
+        if earlier and not self.job.recompute and not any(folder.glob("*.tasks")):
             from featstats_pl.migrations.progress import carry_over
 
             with writing_to(folder):
-                carry_over(folder, tasks, self.run.pipeline, self._dump, lambda some: self._digests(some, Ranks()))
+                carry_over(folder, tasks, self.prepared, self._dump, lambda some: self._digests(some, Ranks()))
 
     def _surveyed(self, *, filtered: bool) -> Survey:
-        run, reader = self.run, self.run.pipeline.reader
-        run.progress.begin("Counting utterances", None)
-        how = {"workers": run.workers, "start_method": run.job.config.data.start_method}
-        found = survey(reader if filtered else reader.unfiltered(), run.pipeline.plan.shards, run.ranks, **how)  # type: ignore[arg-type]
-        run.progress.end()
+        reader = self.prepared.reader
+        self.progress.begin("Counting utterances", None)
+        how = {"workers": self.workers, "start_method": self.job.config.data.start_method}
+        found = survey(reader if filtered else reader.unfiltered(), self.prepared.plan.shards, self.ranks, **how)  # type: ignore[arg-type]
+        self.progress.end()
         return found
 
     def _choose_tasks(self) -> list[Task]:
-        job, pipeline, part = self.run.job, self.run.pipeline, self.run.job.part
-        tasks, most = [Task(shard) for shard in pipeline.plan.shards], job.config.stats.max_utterances
+        job, prepared, part = self.job, self.prepared, self.job.part
+        tasks, most = [Task(shard) for shard in prepared.plan.shards], job.config.stats.max_utterances
         if most or job.dumping:
             found = self._surveyed(filtered=bool(most))
             masks, self._before_reading.skips = found.kept, found.lost
             self._lost = [task for task in tasks if task.shard not in masks]
             tasks = [Task(shard) for shard in masks]
             if most:
-                pipeline.excluded.check(found.exclusion_matches)
+                prepared.excluded.check(found.exclusion_matches)
             self._survey = digest([(shard.outline, len(mask), int(mask.sum())) for shard, mask in masks.items()])
-        if most and (draw := draw_utterances(masks, most, job.config.data.seed, pipeline.mixture)):
+        if most and (draw := draw_utterances(masks, most, job.config.data.seed, prepared.mixture)):
             tasks, self._sample = draw.tasks, draw.record
             self._before_reading.marks.add(f"{FILTERED}before sampling", [], draw.filtered)
         if not job.dumping:
             return of_part(tasks, part) if part else tasks
         layout = DumpLayout({shard: len(mask) for shard, mask in masks.items()}, job.dump_shards)
-        self._dump = Dump(layout, job, pipeline, self._saved.folder)
+        self._dump = Dump(layout, job, prepared, self._saved.folder)
         self.pieces = self._dump.pieces
         return of_dump_part(tasks, layout, part) if part else tasks
 
     def _restore(self, contents: dict[str, str]) -> tuple[list[int], bool]:
         """On rank 0. Returns (the numbers of the tasks still to do, whether a dump must be joined)."""
-        tasks, dump, totals = self._tasks, self._dump, self.run.totals
+        tasks, dump, totals = self._tasks, self._dump, self.totals
         usable = [
             task for task in tasks if task.key in contents and (not dump or dump.has_pieces(task, contents[task.key]))
         ]
@@ -146,7 +146,7 @@ class WholeCorpus(Schedule):
         if covered:
             done = f"{len(covered):,} of {len(tasks):,} shards ({counted(totals.utterances, 'utterance')})"
             log.info("Reused saved progress for %s. --recompute reads everything again.", done)
-        elif self._saved.other_settings_exist() and not self.run.job.recompute:
+        elif self._saved.other_settings_exist() and not self.job.recompute:
             log.info("Saved progress is not reused: it is for another front end, other filters or other statistics.")
         return [number for number, task in enumerate(tasks) if task.key not in covered], join
 
@@ -155,7 +155,6 @@ class WholeCorpus(Schedule):
 
     def finished(self, task: Task, tally: Tally) -> None:
         self._journal.add(tally)
-        super().finished(task, tally)
 
     def complete(self, result: StoredResult) -> None:
         tasks = self._tasks
@@ -164,9 +163,9 @@ class WholeCorpus(Schedule):
             result.tally.merge(self._before_reading)
             tasks = tasks + self._lost
         result.sample = self._sample
-        result.inputs = {**inputs_record(self.run.pipeline.plan, tasks, result.tally.contents), "survey": self._survey}
-        sampled = self.run.job.config.stats.max_utterances  # and so was checked by its survey
-        self.run.pipeline.check_exclusion(result.tally, all_seen=not result.part and not sampled)
+        result.inputs = {**inputs_record(self.prepared.plan, tasks, result.tally.contents), "survey": self._survey}
+        sampled = self.job.config.stats.max_utterances  # and so was checked by its survey
+        self.prepared.check_exclusion(result.tally, all_seen=not result.part and not sampled)
 
     def more_files(self, result: StoredResult) -> Files:
         return self._dump.files(self._tasks, result.tally) if self._dump and self._joins_dump else {}
@@ -174,10 +173,10 @@ class WholeCorpus(Schedule):
     def published(self) -> None:
         self._journal.close()
         if not self._sample:
-            self._saved.tidy(self._tasks, self.run.totals.contents)
+            self._saved.tidy(self._tasks, self.totals.contents)
         if self._dump:
-            with writing_to(self.run.job.folder):
-                self._dump.finish(self._tasks, self.run.totals.contents)
+            with writing_to(self.job.folder):
+                self._dump.finish(self._tasks, self.totals.contents)
 
     def close(self) -> None:
         super().close()

@@ -9,6 +9,7 @@ from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import ConfigError
 from featstats_pl.base.imports import user_object
 from featstats_pl.base.user_code import code_digest, files_digest
+from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.config.schema import Config
 from featstats_pl.data.content import DigestCache
 from featstats_pl.data.exclusion import Exclusion
@@ -23,17 +24,20 @@ from featstats_pl.stats.marks import EXCLUDED
 from featstats_pl.stats.mixture import Mixture
 from featstats_pl.stats.tally import Tally
 from featstats_pl.stats.tokens import TOKENIZER_KEY
+from featstats_pl.user_loaders.module import describe_instance, describe_module, loader_of_instance, training_loader
 
 
-class Pipeline:
-    """Each part is made when it is first needed."""
+class PreparedData:
+    """What `AudioDataModule` and the pass both read through. Each part is made when it is first needed."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, in_hand: Any = None) -> None:
+        """`in_hand` is the user's loader, or data module that is set up, where the config names no data."""
         self.config = config
+        self.in_hand = in_hand
 
-    def with_config(self, config: Config) -> "Pipeline":
+    def with_config(self, config: Config) -> "PreparedData":
         """For another config, without building an equal front end again."""
-        other = Pipeline(config)
+        other = PreparedData(config, self.in_hand)
         if config.frontend == self.config.frontend:
             other.frontend = self.frontend
         return other
@@ -108,6 +112,19 @@ class Pipeline:
 
     def describe_frontend(self) -> dict[str, Any] | None:
         return self.frontend.describe() if self.frontend else None
+
+    def describe_own_loader(self) -> dict[str, Any]:
+        if hasattr(self.in_hand, "train_dataloader"):
+            return describe_instance(self.in_hand, self.config.data)
+        return describe_module(self.config.data)
+
+    def own_loader(self, ranks: Ranks, trainer: Any) -> Any:
+        """For a config without sources. The user's data module may ask `trainer` for the rank and the world size."""
+        if self.in_hand is None:
+            return training_loader(self.config.data, ranks, first_on_node=trainer.local_rank == 0, trainer=trainer)
+        if hasattr(self.in_hand, "train_dataloader"):
+            return loader_of_instance(self.in_hand, self.config.data, ranks, trainer)
+        return self.in_hand
 
     def workers(self, ranks_on_node: int) -> int:
         """For one rank. With one core to itself, it reads in its own process."""
