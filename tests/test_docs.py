@@ -19,7 +19,7 @@ from featstats_pl.config.presets import PRESETS
 from featstats_pl.output.formats.table import FORMATS
 from featstats_pl.sources.table import SOURCES
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}
 SECTIONS = {
     "data": schema.DataConfig,
     "data.augment": training.Augment,
