@@ -14,7 +14,8 @@ DEFAULT_PARTS = {
 }
 MODULE_OF_PART = {
     **DEFAULT_PARTS,
-    **dict.fromkeys(("listings", "speakers", "dump", "rows"), "scale"),
+    **dict.fromkeys(("listings", "speakers", "dump", "rows", "unchanged"), "scale"),
+    "digests": "stages",
     "gpu": "speed",
     "encoders": "encoders",
     "loader_setup": "loader",

@@ -1,5 +1,6 @@
 """Large listings, many speakers and a large dump."""
 
+import io
 import json
 import os
 import shutil
@@ -82,6 +83,27 @@ def listings(bench: Bench) -> None:
         row(f"{count:,} shards", *(f"{value:.0f}" for value in times), len(sizes), sum(sizes) // 1000)
 
 
+def unchanged(bench: Bench) -> None:
+    """`check` on a folder of a million files, each with an inode of its own."""
+    count = 1_000_000
+
+    def write(folder: Path) -> None:
+        clips = []
+        for number in range(_CLIPS):
+            soundfile.write(encoded := io.BytesIO(), clip(number % 50)[number * 100 :][:1600], RATE, format="WAV")
+            clips.append(encoded.getvalue())
+        for number in range(count):
+            path = folder / f"{number // _CLIPS}/{number % _CLIPS}.wav"
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(clips[number % _CLIPS])
+
+    command = bench.fit({"path": made_once(bench.data / f"files-{count}", write)}, "caiman", "output.report=false")
+    first = seconds(command)
+    check = [*command[: command.index("fit")], "check", str(bench.out)]
+    header("Files", "The pass, s", "check, s")
+    row(f"{count:,}", f"{first:.0f}", f"{min(seconds(check) for _ in range(bench.repeats)):.1f}")
+
+
 def speakers(bench: Bench) -> None:
     header("Run on 100,000 utterances", "Peak memory, MB")
     source = {"path": _manifest(bench, 100_000, 100_000)}
@@ -117,4 +139,4 @@ def rows(bench: Bench) -> None:
         row(f"{count:,}", *(f"{peak:.0f}" for peak in peaks), *(f"{one:,}" for one in lines))
 
 
-PARTS = {"rows": rows, "listings": listings, "speakers": speakers, "dump": dump}
+PARTS = {"rows": rows, "listings": listings, "unchanged": unchanged, "speakers": speakers, "dump": dump}

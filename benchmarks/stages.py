@@ -1,18 +1,18 @@
 """What the stages of the pass cost, in CPU time inside one process: too little to see between whole runs."""
 
 import multiprocessing
-import os
 import pickle
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import psutil
 import torch
-from featstats_pl.passes.epoch import Epoch, Step
 
 import featstats_pl
 from benchmarks.corpus import corpus, made_once
@@ -21,9 +21,11 @@ from featstats_pl.audio.stream import AudioFacts
 from featstats_pl.audio.waveform import waveform_blocks
 from featstats_pl.config.load import load_config
 from featstats_pl.data.prepared import PreparedData
-from featstats_pl.data.reader import Task
+from featstats_pl.data.task import Task
 from featstats_pl.passes.counting.device_counter import DeviceCounter
+from featstats_pl.passes.counting.device_frontend import DeviceFrontEnd
 from featstats_pl.passes.counting.task_counter import Counting
+from featstats_pl.passes.module import StatsModule
 
 HOURS = 2
 MANY_FILES = 16_500
@@ -58,10 +60,21 @@ def report(bench: Bench) -> None:
         row(name, f"{with_report / plain - 1:.1%}")
 
 
+def digests(bench: Bench) -> None:
+    header("Input", "CPU time that digests add")
+    for kind, name in (("shards", "FLAC shards"), ("flac", "FLAC files")):
+        with tempfile.TemporaryDirectory() as out:
+            Path(out, ".featstats").mkdir()
+            prepared = PreparedData(load_config(_config(bench, kind), [f"output.dir={out}"]))
+            readers = replace(prepared.reader, cache=None), prepared.reader
+            ways = [partial(_count, Counting.of(prepared.config, reader)) for reader in readers]
+            plain, with_digests = _in_turns([Task(shard) for shard in prepared.plan.shards], *ways)
+        row(name, f"{with_digests / plain - 1:.1%}")
+
+
 def _worker(prepared: PreparedData) -> np.ndarray:
     """(reading and decoding to float samples, all that a worker does for a device)."""
     reader = prepared.reader
-    counter = DeviceCounter(Counting.of(prepared.config, reader), [], reader.frontend, 0, None)
 
     def decode(task: Task) -> None:
         for item in task.shard.items(reader.wanted):
@@ -69,53 +82,61 @@ def _worker(prepared: PreparedData) -> np.ndarray:
                 pass
 
     def pack(task: Task) -> None:
-        for batch in counter.packer(reader, [(0, task)]):
+        for batch in packer(reader, [(0, task)]):
             pickle.dumps(batch)
             if batch.slot is not None:
-                counter.packer.slots.give_back(batch.slot)
+                packer.slots.give_back(batch.slot)
 
-    return _in_turns([Task(shard) for shard in prepared.plan.shards], decode, pack)
+    with DeviceFrontEnd(reader, reader.frontend).receiving(0, None) as packer:
+        return _in_turns([Task(shard) for shard in prepared.plan.shards], decode, pack)
 
 
-def _many_files(bench: Bench) -> str:
-    """Links to the same clips. A smaller listing is cut into smaller tasks, each of which costs the rank the same."""
+def _many_files(bench: Bench) -> dict:
+    """The same clips many times. A smaller listing is cut into smaller tasks, which each cost the rank the same."""
     clips = sorted(corpus(bench.data, "flac", HOURS).iterdir())
 
     def write(folder: Path) -> None:
-        for number in range(MANY_FILES):
-            os.link(clips[number % len(clips)], folder / f"{number:06}.flac")
+        (folder / "list.txt").write_text("".join(f"{clips[number % len(clips)]}\n" for number in range(MANY_FILES)))
 
-    return str(made_once(bench.data / f"links-{MANY_FILES}", write))
+    return {"path": str(made_once(bench.data / f"list-{MANY_FILES}", write) / "list.txt")}
 
 
-def _in_a_pass(config: dict, sources: list[str]) -> np.ndarray:
+def _in_a_pass(config: dict, sources: list[dict]) -> np.ndarray:
     """CPU-seconds for each hour of (the one worker, the rank) in a real pass over `sources`, after its first two hours.
 
     A GPU would do the arithmetic. So each batch's results come from an earlier pass, and the same operations run on as
     many chunks of one frame each, which leaves what it costs to issue them.
     """
-    compute, step, results, clock = DeviceCounter.compute, Epoch.step, {}, []
+    features, summed, step = DeviceFrontEnd.features, DeviceCounter.summed, StatsModule.validation_step
+    results, clock = {}, []
 
-    def without_arithmetic(counter: DeviceCounter, samples: torch.Tensor, sizes: list[int], contexts: list) -> list:
-        if (key := tuple(sizes)) not in results:
-            results[key] = compute(counter, samples, sizes, contexts)
-        compute(counter, samples[: 401 * len(sizes)], [401] * len(sizes), contexts)
+    def key_alone(frontend: DeviceFrontEnd, samples: torch.Tensor, sizes: list[int], contexts: list) -> list:
+        key = tuple(sizes)
+        real = None if key in results else features(frontend, samples, sizes, contexts)[0]
+        return [(key, real, features(frontend, samples[: 401 * len(sizes)], [401] * len(sizes), contexts)[0])]
+
+    def without_arithmetic(counter: DeviceCounter, part: tuple) -> dict:
+        key, real, small = part
+        if real:
+            results[key] = summed(counter, real)
+        summed(counter, small)
         return results[key]
 
-    def timed(epoch: Epoch, batch: Step) -> None:
-        step(epoch, batch)
-        for worker in multiprocessing.active_children():
+    def timed(module: StatsModule, batch: object, number: int) -> None:
+        step(module, batch, number)
+        for worker in multiprocessing.active_children() if number % 64 == 0 else ():
             worker_time = sum(psutil.Process(worker.pid).cpu_times()[:2])
-            clock.append((worker_time, time.process_time(), epoch.run.progress.seconds / 3600))
+            clock.append((worker_time, time.process_time(), module.schedule.progress.seconds / 3600))
 
-    DeviceCounter.compute, Epoch.step = without_arithmetic, timed
-    try:
-        with tempfile.TemporaryDirectory() as out:
-            for _ in range(2):
-                clock.clear()
-                featstats_pl.fit(config, [f"output.dir={out}/{len(results)}", f"data.sources={sources}"])
-    finally:
-        DeviceCounter.compute, Epoch.step = compute, step
+    with (
+        patch.object(DeviceFrontEnd, "features", key_alone),
+        patch.object(DeviceCounter, "summed", without_arithmetic),
+        patch.object(StatsModule, "validation_step", timed),
+        tempfile.TemporaryDirectory() as out,
+    ):
+        for repeat in range(2):
+            clock.clear()
+            featstats_pl.fit({**config, "data": {**config["data"], "sources": sources}}, [f"output.dir={out}/{repeat}"])
     *seconds, hours = np.subtract(clock[-1], next(one for one in clock if one[2] >= HOURS))
     return np.array(seconds) / hours
 
@@ -126,8 +147,9 @@ def device(bench: Bench) -> None:
     for kind, name in (("shards", "FLAC shards"), ("flac", "FLAC files")):
         config = _config(bench, kind, frontend_on="device", num_workers=1)
         decoding, packing = _worker(PreparedData(load_config(config)))
-        worker, rank = _in_a_pass(config, config["data"]["sources"] * 20 if kind == "shards" else [_many_files(bench)])
+        again = [{"path": config["data"]["sources"][0], "name": str(number), "repeat": 1} for number in range(20)]
+        worker, rank = _in_a_pass(config, again if kind == "shards" else [_many_files(bench)])
         row(name, f"{packing / decoding:.2f}x", f"{worker:.3f}", f"{rank:.4f}", f"{worker / rank:.1f}x")
 
 
-PARTS = {"report": report, "device": device}
+PARTS = {"report": report, "digests": digests, "device": device}

@@ -16,7 +16,8 @@ from test_sources import json_lines
 from test_train_hooks import train
 
 from featstats_pl import AudioDataModule, FeatstatsError
-from featstats_pl.data.reader import Reader, Task
+from featstats_pl.data.reader import Reader
+from featstats_pl.data.task import Task
 from featstats_pl.sources.table import SOURCES
 from train_hooks import StatsCallback
 

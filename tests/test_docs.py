@@ -1,7 +1,11 @@
 """The manual stays in step with the code, and its examples run."""
 
+import ast
+import doctest
 import re
 import shlex
+from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -142,17 +146,63 @@ def test_the_walk_through(checkout):
     Running(run_code, ["walkthrough.md"]).wait().ok()
 
 
-def test_every_public_name_has_a_docstring_with_an_example():
+def run_examples():
+    runner = doctest.DocTestRunner(verbose=False)
     for package in (featstats_pl, train_hooks):
         for name in package.__all__:
-            assert re.search(r"Example|>>>|::\n", getattr(package, name).__doc__), name
+            examples = doctest.DocTestParser().get_doctest(getattr(package, name).__doc__, {}, name, None, None)
+            failed, tried = runner.run(examples)
+            assert tried and not failed, name
+
+
+def test_every_public_name_has_an_example_that_runs(checkout):
+    cli("fit", "--config", "configs/stats.yaml", "output.report=false").ok()
+    Running(run_examples, []).wait().ok()
+
+
+SOURCE = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
+    for package in ("featstats_pl", "train_hooks")
+    for path in ROOT.glob(f"{package}/**/*.py")
+}
+
+
+def imports_of(module):
+    """Of ours, also under TYPE_CHECKING and in functions."""
+    statements = [
+        node for node in ast.walk(SOURCE[module]) if isinstance(node, ast.ImportFrom) and node.module in SOURCE
+    ]
+    names = [(f"{node.module}.{alias.name}", node.module) for node in statements for alias in node.names]
+    return {name if name in SOURCE else home for name, home in names}
+
+
+def test_no_files_import_one_another():
+    assert len(list(TopologicalSorter({module: imports_of(module) for module in SOURCE}).static_order())) == len(SOURCE)
 
 
 def test_each_package_imports_only_those_listed_above_it():
     order = [name.rstrip("/") for name in rows("architecture.md", "## The packages") if name.endswith("/")]
     assert set(order) == {path.parent.name for path in ROOT.glob("featstats_pl/*/__init__.py")}
     for place, package in enumerate(order):
-        for path in ROOT.glob(f"featstats_pl/{package}/**/*.py"):
-            running = re.sub(r"if TYPE_CHECKING:.*\n(    .*\n|\n)+", "", path.read_text())
-            imported = set(re.findall(r"from (?:featstats_pl\.|(?=train_hooks))(\w+)", running))
-            assert imported <= set(order[: place + 1]), path
+        allowed = tuple(f"featstats_pl.{one}" for one in [*order[: place + 1], "migrations"])
+        for module in (name for name in SOURCE if name.startswith(f"featstats_pl.{package}.")):
+            assert all(name.startswith(allowed) for name in imports_of(module)), module
+
+
+def test_migrations_are_loaded_only_on_meeting_old_data():
+    for module, tree in SOURCE.items():
+        at_the_top = [node.module for node in tree.body if isinstance(node, ast.ImportFrom)]
+        assert "migrations" in module or not any("migrations" in name for name in at_the_top), module
+
+
+def test_a_class_name_means_one_thing():
+    classes = [node for tree in SOURCE.values() for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [name for name, count in Counter(node.name.lstrip("_") for node in classes).items() if count > 1] == []
+
+
+def test_the_architecture_names_files_that_exist():
+    named = re.findall(r"`([\w/]+/\w+\.py)`", PAGES["architecture.md"].read_text())
+    assert (
+        named
+        and [name for name in named if not (ROOT / name).exists() and not (ROOT / "featstats_pl" / name).exists()] == []
+    )

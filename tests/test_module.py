@@ -7,11 +7,13 @@ import os
 import signal
 from pathlib import Path
 
+import lightning
 import numpy as np
 import pytest
 import torch
 from running import (
     Running,
+    fit,
     free_port,
     rank_environments,
     start_python,
@@ -24,7 +26,7 @@ from running import (
 from samples import assert_caiman, write
 
 import featstats_pl
-from featstats_pl import FeatstatsError, StatsModule
+from featstats_pl import AudioDataModule, FeatstatsError, StatsModule
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False}
 
@@ -160,3 +162,59 @@ def fit_naming_stalls_early():
 
     stalls.NAMED_AFTER_SECONDS = 0.6
     return main(["fit", "--config", "stats.yaml"])
+
+
+class Augmenting(AudioDataModule):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch._replace(features=batch.features + 1)
+
+
+@pytest.mark.parametrize("given", ["argument", "datamodule", "both", "config and datamodule"])
+def test_it_reads_the_training_data_of_a_data_module(clips, given):
+    training_only = {"val_sources": ["absent"], "augment": {"speed": {}}, "num_workers": 0}
+    write_config("speech", frontend={"preset": "caiman", "dither": 0.1}, data=training_only)
+    data = Augmenting("stats.yaml")
+    module = StatsModule({"argument": data, "datamodule": None, "both": data}.get(given, "stats.yaml"))
+    lightning.Trainer(**QUIET).validate(module, datamodule=None if given == "argument" else data)
+    assert_caiman(as_stats(module.result), clips)
+    assert_caiman(stats(), clips)
+    fit().ok()  # another process finds the folder free
+
+
+def test_a_second_pass_of_one_module_sees_new_files(clips):
+    write_config("speech", data={"num_workers": 0})
+    module, trainer = StatsModule(AudioDataModule("stats.yaml")), lightning.Trainer(**QUIET)
+    trainer.validate(module)
+    os.remove("speech/u00.flac")
+    trainer.validate(module)
+    assert_caiman(as_stats(module.result), clips[1:])
+
+
+def test_it_reads_the_users_own_data_module():
+    frames = torch.arange(24.0).reshape(4, 3, 2)
+
+    class Own(lightning.LightningDataModule):
+        def setup(self, stage):
+            self.items = [(one, 3) for one in frames] if stage == "fit" else None
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(self.items, 3, drop_last=True)
+
+    module = StatsModule({"data": {"batch": {"values": 0, "lengths": 1, "layout": "BTD"}}})
+    lightning.Trainer(**QUIET).validate(module, datamodule=Own())
+    np.testing.assert_allclose(module.result.mean, frames.mean((0, 1)))
+
+
+def test_unclear_data_is_refused_and_the_folder_stays_free(clips):
+    write_config("speech", data={"num_workers": 0})
+    other = AudioDataModule("stats.yaml", ["data.max_duration=1"])
+    for module, arguments, words in (
+        (StatsModule(), {}, "has no data"),
+        (StatsModule("stats.yaml"), {"datamodule": other}, r"differ in data\.max_duration"),
+        (StatsModule("stats.yaml"), {"dataloaders": []}, "compute_stats"),
+        (StatsModule("stats.yaml"), {"datamodule": lightning.LightningDataModule()}, "leave datamodule= out"),
+    ):
+        with pytest.raises(FeatstatsError, match=words):
+            lightning.Trainer(**QUIET).validate(module, **arguments)
+    assert not visible_files()
+    fit().ok()

@@ -79,7 +79,7 @@ def test_resampled_progress_is_reused_for_the_resampler_that_made_it(release, st
 def test_training_does_not_go_on_with_another_resampler(release):
     if release == 1:
         with pytest.raises(FeatstatsError, match=r"set frontend\.resampler: soxr"):
-            AudioDataModule("resampled.yaml")
+            AudioDataModule("resampled.yaml").setup("fit")
     data = AudioDataModule("resampled.yaml", ["frontend.resampler=soxr"] * (release == 1))
     assert sum(len(batch.ids) for batch in data.train_dataloader()) == 6
 

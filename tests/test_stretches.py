@@ -9,7 +9,7 @@ import psutil
 import pyarrow
 import pytest
 from reading import plan_of, samples_of
-from running import fit, start_python, stats, write_config
+from running import fit, stats, write_config
 from samples import assert_caiman, encoded, long_speech, speech, tar_bytes, write
 from test_row_files import CONTAINERS, table_bytes
 from test_shards import PACKINGS, shard_of
@@ -132,10 +132,3 @@ def test_a_mapped_file_that_shrinks_is_a_bad_item(format, monkeypatch):
     os.truncate("long", 5000)
     with pytest.raises(BadItem, match="shrank"):
         list(blocks)
-
-
-def test_if_it_shrinks_within_a_block_the_process_ends_with_its_name():
-    write("long.wav", bytes(9 << 20))
-    code = """import os; from featstats_pl.io.blob import Blob
-data = Blob.from_path("long.wav").data; os.truncate("long.wav", 0); bytes(data)"""
-    start_python("-c", code).wait().failed(1, "long.wav", "shrank")

@@ -11,9 +11,11 @@ from train_hooks.normalize import normalizers_in
 class BlendSchedule(Callback):
     """Sets the ratio of the model's `Normalize` from the Trainer's step alone, so it is right after a resume.
 
-    Example::
-
-        Trainer(callbacks=[StatsCallback(), BlendSchedule(start_step=1000, end_step=5000)])
+    Example:
+        >>> from train_hooks import BlendSchedule
+        >>> schedule = BlendSchedule(start_step=1000, end_step=5000)  # for Trainer(callbacks=...)
+        >>> schedule.ratio(2000)
+        0.25
     """
 
     def __init__(self, start_step: int, end_step: int, start_ratio: float = 0.0) -> None:

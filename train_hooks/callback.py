@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch import nn
 
 from featstats_pl.base.errors import ConfigError, FeatstatsError
 from featstats_pl.base.lightning_bases import Callback
@@ -40,9 +41,27 @@ _SAME_FRONT_END = 0.5  # deviations by which more data of the same kind may move
 class StatsCallback(Callback):
     """Gives every `Normalize` in the model the statistics in `output.dir`, computing them first if there are none.
 
-    Example::
-
-        Trainer(callbacks=[StatsCallback()]).fit(model, AudioDataModule("stats.yaml"))
+    Example:
+        >>> import lightning, torch
+        >>> from featstats_pl import AudioDataModule
+        >>> from train_hooks import Normalize, StatsCallback
+        >>> class Model(lightning.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.normalize = Normalize()
+        ...         self.layer = torch.nn.Linear(80, 1)
+        ...
+        ...     def training_step(self, batch):
+        ...         return self.layer(self.normalize(batch.features, batch.lengths)).mean()
+        ...
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.01)
+        >>> model = Model()
+        >>> quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = lightning.Trainer(max_steps=1, callbacks=[StatsCallback()], **quiet)
+        >>> trainer.fit(model, AudioDataModule("configs/stats.yaml"))
+        >>> model.normalize
+        Normalize(80 bins)
 
     `config` defaults to that of the Trainer's `AudioDataModule`. One with `data.batch` but no `data.class_path` stands
     for the Trainer's own data module. `stale` says what to do if the stored statistics are of other data than the
@@ -57,6 +76,11 @@ class StatsCallback(Callback):
         self.stale = stale
         self._frontend: str | None = None  # training's, as a checkpoint holds it
         self._resumed = False  # from a checkpoint that is known to have the same
+
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        """A `Tuner` puts its finder first, and that trains at once, with all other callbacks taken away."""
+        if any(hasattr(one, "lr_find") or hasattr(one, "scale_batch_size") for one in trainer.callbacks):
+            trainer.callbacks = [self, *(one for one in trainer.callbacks if one is not self)]
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[_IN_A_CHECKPOINT] = {"format_version": FORMAT_VERSION, "frontend": self._frontend}
@@ -86,6 +110,9 @@ class StatsCallback(Callback):
         self._frontend = frontend_record(trained_on.frontend)
         for normalize in normalizers:
             self._fill(normalize, chosen_moments(result, normalize.output, normalize.group))
+        for copy in _in_other_callbacks(trainer):
+            if not len(copy.mean):
+                self._fill(copy, chosen_moments(result, copy.output, copy.group))
 
     def _fill(self, normalize: Normalize, moments: Moments) -> None:
         if not len(normalize.mean):
@@ -151,6 +178,13 @@ class StatsCallback(Callback):
             outcome = f"They are used all the same. {remedy}" if self.stale == "warn" else "Recomputing."
             log.warning("%s %s", problem, outcome)
         return stored if self.stale == "warn" else None
+
+
+def _in_other_callbacks(trainer: Any) -> list[Normalize]:
+    """Weight averaging copies the model before it has statistics, and that copy is what a checkpoint holds."""
+    held = [value for callback in trainer.callbacks for value in vars(callback).values()]
+    models = [value for value in held if isinstance(value, nn.Module)]
+    return [module for model in models for module in model.modules() if isinstance(module, Normalize)]
 
 
 def _of_another_front_end(result: StoredResult, job: Job, trained_on: PreparedData) -> list[str]:

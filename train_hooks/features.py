@@ -68,9 +68,12 @@ class Features(ExactModule):
     `frontend` is a preset's name or a config's `frontend` section, whose `dither` is added in training mode. The
     statistics then come from `StatsCallback` or a checkpoint. Made without it, it takes both from a checkpoint.
 
-    Example::
-
-        features, lengths = Features.from_dir("stats")(waveforms, lengths)
+    Example:
+        >>> import torch
+        >>> from train_hooks import Features
+        >>> features, lengths = Features.from_dir("stats")(torch.zeros(2, 16000), torch.tensor([16000, 8000]))
+        >>> features.shape[-1], lengths.tolist()
+        (80, [100, 50])
     """
 
     recipe: Tensor  # the options, as JSON in uint8, so that any format of checkpoint can hold them

@@ -39,10 +39,12 @@ class Normalize(ExactModule):
     `axis` is the features' axis, and time is the last of the others: -1 for [B, T, D], 1 for [B, D, T] or
     [B, D, H, T], and None for one value a frame, [B, T].
 
-    Example::
-
-        normalize = Normalize.from_dir("stats", output="mel", group="speaker-1", axis=1)
-        normalized = normalize(features, lengths)
+    Example:
+        >>> import torch
+        >>> from train_hooks import Normalize
+        >>> normalize = Normalize(mean=[1.0], var=[4.0])  # or Normalize.from_dir("stats")
+        >>> normalize(torch.tensor([[[3.0], [5.0], [9.0]]]), torch.tensor([2])).flatten()
+        tensor([1., 2., 0.])
     """
 
     mean: Tensor

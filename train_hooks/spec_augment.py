@@ -27,9 +27,12 @@ class SpecAugment(nn.Module):
 
     Takes the keys of `data.augment.spec_augment`. A time setting below 1 is a share of the utterance's length.
 
-    Example::
-
-        masked = SpecAugment(freq_masks=2, max_freq=20, time_masks=10, max_time=0.03)(features, lengths)
+    Example:
+        >>> import torch
+        >>> from train_hooks import SpecAugment
+        >>> augment = SpecAugment(freq_masks=1, min_freq=20, max_freq=20, time_masks=0)
+        >>> int(augment(torch.ones(1, 100, 80), torch.tensor([100]))[0, 0].sum())  # the bins that are left
+        60
     """
 
     def __init__(self, **settings: Any) -> None:

@@ -7,12 +7,15 @@ from featstats_pl.base.redaction.secrets import redact_message
 
 
 class FeatstatsError(Exception):
-    """Bad data, a failed check, or another failure that a message explains. Example::
+    """Bad data, a failed check, or another failure that a message explains.
 
-    try:
-        featstats_pl.fit("stats.yaml")
-    except featstats_pl.FeatstatsError as error:
-        print(error)  # what went wrong, where, and what to do
+    Example:
+        >>> from featstats_pl import FeatstatsError, Result
+        >>> try:
+        ...     Result.load("nowhere")
+        ... except FeatstatsError as error:
+        ...     print(error)
+        nowhere holds no stats.json. Run `featstats fit` first.
     """
 
     exit_status = 1

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from featstats_pl.data.reader import Example
+from featstats_pl.data.training.examples import Example
 from featstats_pl.frontends.base import UNNAMED
 from featstats_pl.frontends.transfers import pinned_if_possible
 from featstats_pl.stats.tally import check_widths

@@ -47,8 +47,11 @@ class AudioDataModule(LightningDataModule):
     """Serves a config's data to training, through the same reader and front end as the stats pass.
 
     Example:
-        data = AudioDataModule("stats.yaml", ["data.batch_duration=600"])
-        lightning.Trainer().fit(model, data)
+        >>> from featstats_pl import AudioDataModule
+        >>> data = AudioDataModule("configs/stats.yaml", ["data.batch_size=3"])  # for Trainer.fit(model, data)
+        >>> features, lengths, transcripts, ids = next(iter(data.train_dataloader()))
+        >>> len(features), features.shape[-1]
+        (3, 80)
     """
 
     def __init__(self, config: _ConfigArgument, overrides: Sequence[str] = ()) -> None:

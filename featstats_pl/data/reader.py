@@ -12,7 +12,7 @@ import xxhash
 
 from featstats_pl.audio.stream import Audio
 from featstats_pl.audio.waveform import waveform_blocks
-from featstats_pl.base.arrays import Array, Float32, Int64
+from featstats_pl.base.arrays import Float32
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError, NothingToCount, Unreadable
 from featstats_pl.base.streams import joined
@@ -20,37 +20,14 @@ from featstats_pl.config.frontend import resampler_for
 from featstats_pl.data.content import Content, DigestCache
 from featstats_pl.data.exclusion import Exclusion
 from featstats_pl.data.stalls import watching
+from featstats_pl.data.task import Task
 from featstats_pl.frontends.base import UNNAMED, Chunk, Features, FrontEnd
 from featstats_pl.io.text import printable
 from featstats_pl.sources.shard import Item, NeededLabels, Shard, Signal
 from featstats_pl.stats.guards import exclusion_match
-from featstats_pl.stats.sums import NOT_FINITE, is_finite
 from featstats_pl.stats.utterance import Skip, Utterance
 
 TOO_SHORT = "too short for one frame"
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    """A shard, or some of its items."""
-
-    shard: Shard
-    positions: Int64 | None = None
-    stretch_bytes: float | None = None  # if it is one of `Shard.stretches`
-
-    @cached_property
-    def key(self) -> str:
-        return self.shard.key if self.positions is None else f"{self.shard.key}.{digest(self.positions.tolist())}"
-
-    @property
-    def count(self) -> int | None:
-        return self.shard.count if self.positions is None else len(self.positions)
-
-    @property
-    def weight(self) -> float:
-        return self.stretch_bytes or self.shard.weight * (
-            (self.count or 0) / self.shard.count if self.shard.count else 1
-        )
 
 
 class End(NamedTuple):
@@ -60,13 +37,6 @@ class End(NamedTuple):
     reading_seconds: float
     decoding_seconds: float
     content: str | None  # its digest, where the reader takes one
-
-
-class Example(NamedTuple):
-    """A whole utterance, for training."""
-
-    values: dict[str, Array]  # by output: float32 or int64 [frames, D], or float32 [samples] for a waveform
-    utterance: Utterance
 
 
 Augmenter = Callable[[Float32, Utterance], Float32]
@@ -165,32 +135,6 @@ class Reader:
                 self.reject(event, problem)
                 problem = None
             yield event
-
-    def examples(
-        self, task: Task, augment: Augmenter | None = None, *, waveforms: bool = False
-    ) -> Iterator[tuple[int | None, Example | Skip | None]]:
-        """(position, the whole item or why it was skipped). None is a filtered item, or a lost shard's position."""
-        parts: list[Features] = []
-        for event in self.events(task, augment, cut=False) if waveforms else self.features(task, augment):
-            if isinstance(event, Utterance):
-                values = (
-                    {name: joined(part[name] for part in parts if len(part[name])) for name in parts[0]}
-                    if parts
-                    else {}
-                )
-                parts = []
-                if not any(map(len, values.values())):
-                    self.reject(event, NothingToCount(TOO_SHORT))
-                elif not all(is_finite(one) for one in values.values()):
-                    self.reject(event, BadItem(NOT_FINITE))
-                if event.filtered_by or event.skip:
-                    yield event.position, event.skip
-                else:
-                    yield event.position, Example({name: _for_torch(one) for name, one in values.items()}, event)
-            elif isinstance(event, End):
-                yield from [(None, event.lost)] if event.lost else ()
-            else:
-                parts.append({UNNAMED: event.samples} if isinstance(event, Chunk) else event)
 
     def _events(
         self, task: Task, augment: Augmenter | None, cut: bool, clock: _Clock, content: Content | None
@@ -311,8 +255,3 @@ def known_length(item: Item, signal: Signal) -> float | None:
     if item.duration is not None or not isinstance(signal, Audio) or signal.length is None:
         return item.duration
     return signal.length / signal.sample_rate
-
-
-def _for_torch(values: Array) -> Array:
-    """With memory of its own, which outlives the file that stored features were mapped from."""
-    return np.require(values, np.float32 if values.dtype.kind == "f" else np.int64, ["OWNDATA"])

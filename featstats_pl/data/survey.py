@@ -11,8 +11,9 @@ from featstats_pl.audio.stream import Audio
 from featstats_pl.base.arrays import Array, Float32
 from featstats_pl.base.errors import BadItem, NothingToCount, Unreadable
 from featstats_pl.cluster.ranks import Ranks
-from featstats_pl.data.reader import Reader, Task, known_length
+from featstats_pl.data.reader import Reader, known_length
 from featstats_pl.data.stalls import watching
+from featstats_pl.data.task import Task
 from featstats_pl.data.workers import NumberedTasks, SharedTasks, SpeechDataset, run_in_workers
 from featstats_pl.io.text import printable
 from featstats_pl.sources.shard import Item, Shard

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from featstats_pl.cluster.ranks import Ranks
-from featstats_pl.data.reader import Reader, Task
+from featstats_pl.data.reader import Reader
+from featstats_pl.data.task import Task
 from featstats_pl.data.workers import NumberedTasks, SharedTasks, SpeechDataset, run_in_workers
 
 _TASKS_IN_A_MESSAGE = 64

@@ -18,7 +18,8 @@ from featstats_pl.base.compat import unordered_loading
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.base.processes import descendants, end_processes, terminate_with_descendants
 from featstats_pl.data.envelopes import InEnvelopes, opened
-from featstats_pl.data.reader import Reader, Task
+from featstats_pl.data.reader import Reader
+from featstats_pl.data.task import Task
 
 NumberedTasks = Iterable[tuple[int, Task]]
 LastStage = Callable[[Reader, NumberedTasks], Iterator[Any]]

@@ -61,7 +61,7 @@ class _FileBytes:
         self.offset += size
         if self.offset > self.size:
             raise BadItem(_ENDS_EARLY)
-        return partial(Blob.from_descriptor, self.descriptor, self.offset - size, size, self.name)
+        return partial(Blob.from_descriptor, self.descriptor, self.offset - size, size)
 
     def locate(self, size: int) -> Location:
         return Location(self.offset, size, size)
@@ -114,7 +114,7 @@ def _load_zipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Blob:
 def load_at(file: IO[bytes], location: Location) -> Blob:
     """One member of a local tar or zip. ZipFile would first read the whole directory, which can take seconds."""
     if location.zip_method == NOT_ZIPPED:
-        return Blob.from_descriptor(file.fileno(), location.offset, location.size, file.name)
+        return Blob.from_descriptor(file.fileno(), location.offset, location.size)
     member = zipfile.ZipInfo("the member")
     _, member.file_size, member.compress_size, member.compress_type, member.CRC = location
     with _naming_zip_damage():

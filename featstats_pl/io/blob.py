@@ -33,18 +33,18 @@ class Blob:
                 if stat.S_ISFIFO(status.st_mode):
                     with open(descriptor, "rb", closefd=False) as pipe:
                         return cls(pipe.read())
-                return cls.from_descriptor(descriptor, 0, status.st_size, path)
+                return cls.from_descriptor(descriptor, 0, status.st_size)
             finally:
                 os.close(descriptor)
         except OSError as error:
             raise Unreadable.from_os_error(error, path) from None
 
     @classmethod
-    def from_descriptor(cls, descriptor: int, offset: int, size: int, name: str = "A file") -> "Blob":
+    def from_descriptor(cls, descriptor: int, offset: int, size: int) -> "Blob":
         if size > READ_WHOLE_BYTES:
             margin = offset % mmap.ALLOCATIONGRANULARITY
             try:
-                mapping = map_file(descriptor, offset - margin, margin + size, name)
+                mapping = map_file(descriptor, offset - margin, margin + size)
                 return cls(memoryview(mapping)[margin:], mapping)
             except (OSError, ValueError):
                 pass  # some network file systems cannot map

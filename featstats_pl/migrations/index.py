@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from featstats_pl.base.digests import digest
-from featstats_pl.data.reader import Reader, Task
+from featstats_pl.data.reader import Reader
 from featstats_pl.data.survey import ShardIndex, SurveyNeeds
+from featstats_pl.data.task import Task
 from featstats_pl.data.training.index_file import load_index
 from featstats_pl.migrations.fingerprints import EarlierPlan
 from featstats_pl.migrations.records import time_written

@@ -20,7 +20,7 @@ from featstats_pl.base.errors import BadItem
 from featstats_pl.base.user_code import named_files
 from featstats_pl.config.frontend import resampler_for
 from featstats_pl.data.prepared import PreparedData
-from featstats_pl.data.reader import Task
+from featstats_pl.data.task import Task
 from featstats_pl.frontends.base import Chunk
 from featstats_pl.frontends.probe import same_values
 from featstats_pl.migrations.fingerprints import EarlierPlan
@@ -30,7 +30,7 @@ from featstats_pl.output.details import Block, read_block
 from featstats_pl.output.encoding import decode
 from featstats_pl.passes.dump.pieces import write_index
 from featstats_pl.passes.dump.shards import Dump
-from featstats_pl.passes.resume.saved import framed
+from featstats_pl.passes.resume.saved import task_record
 from featstats_pl.passes.schedules.selection import in_stretches
 from featstats_pl.stats import marks
 from featstats_pl.stats.tokens import TOKENIZER_KEY
@@ -191,7 +191,7 @@ def carry_over(
             for record in (record for record in trusted if all(key in kept for key in record["tasks"])):
                 own = {kept[key].key: contents[kept[key].key] for key in record["tasks"]}
                 rows = record.get("rows") or {"file": None, "tasks": 1}  # version 1 kept none
-                file.write(framed(own, upgraded_tally(record["tally"]), rows))
+                file.write(task_record(own, upgraded_tally(record["tally"]), rows))
         if dump:
             _carry_dump(old, dump, kept, contents, [earlier.inputs()["v2"]["order"]])
         if len(kept) == len(saved):

@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,16 +12,16 @@ import numpy as np
 
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import FeatstatsError
+from featstats_pl.io.framed_log import frame, read_frame
 from featstats_pl.io.staging import PRIVATE
 from featstats_pl.stats.utterances import ROW, Rows
 
 FORMAT_VERSION = 2
 DETAILS_FILE = f"{PRIVATE}/utterances.rows"
-_SIZES = struct.Struct("<II")
 
 
 class Block(NamedTuple):
-    """On disk: the sizes of both parts, the head as JSON, and the body."""
+    """A record of a framed log, with its head as JSON."""
 
     head: dict[str, Any]  # `kind`, `output`, and for rows `count`, `container`, its `name`, `source` and `shard`
     body: bytes = b""
@@ -42,16 +41,18 @@ class Block(NamedTuple):
 
     def encoded(self) -> bytes:
         head = json.dumps({"format_version": FORMAT_VERSION, **self.head}).encode()
-        return _SIZES.pack(len(head), len(self.body)) + head + self.body
+        return frame(head, self.body)
 
 
 def read_block(file: IO[bytes]) -> Block | None:
     """None at the end, and where the file is cut off or damaged. Whoever needs all rows counts them."""
+    found = read_frame(file)
+    if found is None:
+        return None
     try:
-        head_size, body_size = _SIZES.unpack(file.read(_SIZES.size))
-        block = Block(json.loads(file.read(head_size)), file.read(body_size))
-        return block if len(block.body) == body_size and block.head["format_version"] <= FORMAT_VERSION else None
-    except (struct.error, ValueError, KeyError, TypeError):
+        block = Block(json.loads(found[0]), found[1])
+        return block if block.head["format_version"] <= FORMAT_VERSION else None
+    except (ValueError, KeyError, TypeError):
         return None
 
 

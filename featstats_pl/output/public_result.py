@@ -9,12 +9,14 @@ from featstats_pl.output.result import StoredResult
 
 
 class Result(StoredResult):
-    """The statistics of a pass. Example::
+    """The statistics of a pass.
 
-        result = Result.load("stats")
-        result.mean, result.std            # float64 [D]
-        result.groups["speaker-1"].mean    # with stats.group_by
-        result.outputs["pitch"].mean       # with a front end that names its outputs
+    Example:
+        >>> from featstats_pl import Result
+        >>> result = Result.load("stats")
+        >>> result.utterances, result.mean.shape, result.std.dtype
+        (18, (80,), dtype('float64'))
+        >>> result.save("for-wenet", ["wenet"])
 
     Public are `mean`, `var`, `std`, `covariance`, `frames`, `utterances`, `groups`, `outputs`, `frontend`, `load`
     and `save`.

@@ -44,10 +44,12 @@ def compute_stats(
 ) -> Result:
     """The mean and variance of everything a loader gives, each utterance once. The loader itself is not changed.
 
-    Example::
-
-        result = compute_stats(loader, layout="BT", values="audio", lengths="lens", frontend="kaldi", sample_rate=8000)
-        result.mean  # float64 [80]
+    Example:
+        >>> import torch
+        >>> from featstats_pl import compute_stats
+        >>> features = torch.tensor([[[1.0], [3.0]], [[5.0], [0.0]]])  # the last frame is padding
+        >>> compute_stats([(features, torch.tensor([2, 1]))], layout="BTD").mean
+        array([3.])
 
     `loader` may also be a list, a dict or a CombinedLoader of several. `values` and `lengths` are keys or positions in
     a batch. `layout` is "BTD" or "BDT" for finished features, and "BT" for waveforms at `sample_rate` Hz. Those need

@@ -1,9 +1,7 @@
 """Running `StatsModule` under a Trainer of our own, or without one."""
 
 import json
-import signal
 import tempfile
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
@@ -12,6 +10,7 @@ from lightning.pytorch import Trainer
 
 from featstats_pl.base.documents import as_document
 from featstats_pl.base.imports import user_object
+from featstats_pl.base.signals import ending_signals
 from featstats_pl.cluster.launch import quiet_lightning, ranks_started, trainer_for
 from featstats_pl.cluster.layout import RankLayout, resolve_layout, started_by
 from featstats_pl.cluster.ranks import Ranks, joined_ranks, place_in_group
@@ -24,10 +23,13 @@ from featstats_pl.passes.module import StatsModule
 
 
 def fit(config: ConfigLike, overrides: Sequence[str] = ()) -> Result:
-    """Do what `featstats fit` does, from a script or a notebook, and return the result. Example::
+    """Do what `featstats fit` does, from a script or a notebook, and return the result.
 
-        result = featstats_pl.fit("stats.yaml", ["data.max_duration=20"])
-        result.mean  # float64 [D]
+    Example:
+        >>> import featstats_pl
+        >>> result = featstats_pl.fit("configs/stats.yaml", ["frontend.n_mels=64", "output.dir=narrow"])
+        >>> result.mean.shape
+        (64,)
 
     `config` is a YAML file, a mapping or a DictConfig. This process is the first rank, and starts the others that
     `trainer.devices` calls for; your script is not run again. Under torchrun or srun, every rank must call it.
@@ -69,9 +71,7 @@ def run_job(
                 user_object(job.config.data.class_path, "data.class_path")
             _ = prepared.sources, prepared.frontend
             arguments = _arguments_for_children(job, stack) if layout.local_size > 1 else []
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):  # Lightning leaves its own after a failure
-                stack.callback(signal.signal, number, signal.getsignal(number) or signal.SIG_DFL)
+        stack.enter_context(ending_signals())  # Lightning leaves its own handlers after a failure
         stack.enter_context(quiet_lightning())
         if layout.size > 1:
             stack.enter_context(ranks_started(layout, arguments))

@@ -1,7 +1,6 @@
 """What a pass needs of any Trainer: all of the data, full precision, and an end that is a result or an error."""
 
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +11,7 @@ from lightning.pytorch import Trainer
 
 from featstats_pl.base.errors import ConfigError, FeatstatsError
 from featstats_pl.base.lightning_bases import Callback, LightningModule
+from featstats_pl.base.signals import ending_signals
 from featstats_pl.cluster.failure import Failure
 
 _LOG_SECONDS = 10.0
@@ -52,8 +52,7 @@ class ForwardOnlyModule(LightningModule):
     def on_validation_start(self) -> None:
         """Lightning answers SIGTERM with a collective that other ranks may never join, and then with status 0."""
         self._terminated = False
-        if threading.current_thread() is threading.main_thread():
-            self.resources.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, self._on_sigterm))
+        self.resources.enter_context(ending_signals(self._on_sigterm))
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True

@@ -21,7 +21,7 @@ from featstats_pl.base.errors import FeatstatsError, first_few
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.config.load import load_config
 from featstats_pl.data.prepared import PreparedData
-from featstats_pl.data.reader import Task
+from featstats_pl.data.task import Task
 from featstats_pl.data.verifying import digests_now
 from featstats_pl.output.result import StoredResult
 from featstats_pl.sources.plan import Plan

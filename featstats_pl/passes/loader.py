@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from featstats_pl.base.errors import FeatstatsError, first_few
-from featstats_pl.data.reader import Task
+from featstats_pl.data.task import Task
 from featstats_pl.data.workers import LastStage, SharedTasks, SpeechDataset, run_in_workers
 from featstats_pl.passes.counting.device_frontend import DeviceFrontEnd
 from featstats_pl.passes.counting.reports import Counted, Done, Timing

@@ -10,7 +10,8 @@ import numpy as np
 
 from featstats_pl.base.arrays import Array
 from featstats_pl.data.prepared import PreparedData
-from featstats_pl.data.reader import Reader, Task
+from featstats_pl.data.reader import Reader
+from featstats_pl.data.task import Task
 from featstats_pl.output.details import Picture
 from featstats_pl.output.findings import pictured_ids
 from featstats_pl.output.result import StoredResult

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from featstats_pl.frontends.transfers import downloaded, uploaded
-from featstats_pl.stats.sums import FIRST_SAMPLED, LARGEST, SUBSAMPLE, ChunkSums
+from featstats_pl.stats.sums import FIRST_SAMPLED, LARGEST, SUBSAMPLE, FrameSums
 
 
 @dataclass
@@ -43,11 +43,11 @@ class BatchSums:
         )
         return cls(lengths, ends.tolist(), downloaded(rows), downloaded(values.index_select(0, sampled)))
 
-    def chunks(self) -> Iterator[ChunkSums]:
+    def chunks(self) -> Iterator[FrameSums]:
         table, sampled, frames = self.rows.numpy(), self.sampled.numpy(), np.array(self.frames)[:, None]
         origins, totals, squares, low, high = table[:, :-1].reshape(len(table), 5, -1).swapaxes(0, 1)
         with np.errstate(all="ignore"):
             rows = np.stack([origins + totals / frames, abs(squares - totals * totals / frames), low, high], axis=1)
         finite = (abs(rows).max(axis=2) < (LARGEST, np.inf, LARGEST, LARGEST)).all(axis=1).tolist()
-        parts = (sampled[start:stop] for start, stop in zip([0, *self.sampled_ends], self.sampled_ends, strict=False))
-        return map(ChunkSums, self.frames, rows, table[:, -1].astype(int).tolist(), parts, finite)
+        parts = ([sampled[start:stop]] for start, stop in zip([0, *self.sampled_ends], self.sampled_ends, strict=False))
+        return map(FrameSums, self.frames, rows, table[:, -1].astype(int).tolist(), parts, finite)

@@ -11,10 +11,12 @@ from torch.utils.data import get_worker_info
 from featstats_pl.base.arrays import Float32, Int64
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.data.batch import Batch, collate
-from featstats_pl.data.reader import Example, Reader, Task
+from featstats_pl.data.reader import Reader
+from featstats_pl.data.task import Task
 from featstats_pl.data.training.augment import Augmentation
 from featstats_pl.data.training.corpus import Corpus
 from featstats_pl.data.training.epochs import Planned
+from featstats_pl.data.training.examples import Example, examples
 from featstats_pl.data.workers import NumberedTasks
 from featstats_pl.stats.utterance import Skip, Utterance
 
@@ -55,7 +57,7 @@ class BatchReader:
             return self.augmentation(samples, [*self.seed, draw], int(self.planned.draws.speed[draw]))
 
         task, lost = Task(self.corpus.shards[self.corpus.shard_of[items[0]]], positions), None
-        for position, found in reader.examples(task, augment if self.augmentation else None, waveforms=self.waveforms):
+        for position, found in examples(reader, task, augment if self.augmentation else None, waveforms=self.waveforms):
             if isinstance(found, Skip):
                 found = found._replace(source=task.shard.source)
             if position is None:

@@ -80,6 +80,7 @@ class BatchLoader:
         self._training = self.epochs.mixer.seed is not None
         if self._training:
             self.sampler = _EpochSetter(self)
+            self.batch_sampler = None  # Lightning's evaluation loops expect one beside a sampler
 
     def __len__(self) -> int:
         """The steps of a whole epoch, on every rank."""

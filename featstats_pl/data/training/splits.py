@@ -5,8 +5,9 @@ import logging
 from featstats_pl.base.errors import ConfigError, FeatstatsError, counted, first_few
 from featstats_pl.config.schema import DataConfig
 from featstats_pl.data.prepared import PreparedData
-from featstats_pl.data.reader import Reader, Task
+from featstats_pl.data.reader import Reader
 from featstats_pl.data.survey import Survey, SurveyNeeds
+from featstats_pl.data.task import Task
 from featstats_pl.data.training.corpus import Corpus, Surveyor
 from featstats_pl.data.training.draws import Mixer
 from featstats_pl.data.training.epochs import Epochs

@@ -14,7 +14,8 @@ import torch
 
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem
-from featstats_pl.data.reader import End, Task
+from featstats_pl.data.reader import End
+from featstats_pl.data.task import Task
 from featstats_pl.frontends.base import FeatureBatch, PackedFrames
 from featstats_pl.frontends.transfers import downloaded
 from featstats_pl.kernels.jit import seconds_compiling
@@ -23,12 +24,12 @@ from featstats_pl.passes.counting.reports import Counted, Done, Tick
 from featstats_pl.passes.counting.sample_batches import SampleBatch
 from featstats_pl.passes.counting.task_counter import Counting, TaskCounter
 from featstats_pl.stats.device_sums import BatchSums
-from featstats_pl.stats.sums import ChunkSums, is_finite
+from featstats_pl.stats.sums import FrameSums, is_finite
 from featstats_pl.stats.utterance import Utterance
 
 _MOST_IN_FLIGHT = 3
 
-_Outputs = Iterator[tuple[str, tuple[Array | None, ChunkSums | None]]]  # of one chunk: (name, (frames, sums))
+_Outputs = Iterator[tuple[str, tuple[Array | None, FrameSums | None]]]  # of one chunk: (name, (frames, sums))
 
 
 class _Returning(NamedTuple):
@@ -38,7 +39,7 @@ class _Returning(NamedTuple):
     sums: BatchSums | None
     frames: torch.Tensor | None
 
-    def chunks(self) -> Iterator[tuple[Array | None, ChunkSums | None]]:
+    def chunks(self) -> Iterator[tuple[Array | None, FrameSums | None]]:
         sums = self.sums.chunks() if self.sums else repeat(None)
         frames, start = None if self.frames is None else self.frames.numpy(), 0
         for length in self.lengths:

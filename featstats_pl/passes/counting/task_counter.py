@@ -11,7 +11,8 @@ import numpy as np
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem, ConfigError, NothingToCount
 from featstats_pl.config.schema import Config
-from featstats_pl.data.reader import TOO_SHORT, End, Reader, Task
+from featstats_pl.data.reader import TOO_SHORT, End, Reader
+from featstats_pl.data.task import Task
 from featstats_pl.data.workers import NumberedTasks
 from featstats_pl.frontends.base import UNNAMED
 from featstats_pl.kernels.jit import seconds_compiling
@@ -20,7 +21,7 @@ from featstats_pl.passes.dump.pieces import PieceWriter
 from featstats_pl.stats import marks
 from featstats_pl.stats.profile import Profile
 from featstats_pl.stats.statistic import Options, Statistic, SummedBatch
-from featstats_pl.stats.sums import ChunkSums, FrameSums
+from featstats_pl.stats.sums import FrameSums
 from featstats_pl.stats.table import STATISTICS
 from featstats_pl.stats.tally import Tally, check_widths
 from featstats_pl.stats.utterance import Skip, Utterance
@@ -103,7 +104,7 @@ class TaskCounter:
             piece = PieceWriter(counting.pieces / name, task.key) if counting.pieces else None
             self._outputs[name] = _OutputCount(tally, piece)
 
-    def add(self, name: str, frames: Array | None, sums: ChunkSums | None) -> None:
+    def add(self, name: str, frames: Array | None, sums: FrameSums | None) -> None:
         """A chunk's frames [frames, D], or the sums that a device took of them, or both."""
         output, counting = self._outputs[name], self.counting
         count = len(frames) if frames is not None else sums.frames if sums else 0

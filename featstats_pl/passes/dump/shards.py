@@ -14,7 +14,7 @@ from featstats_pl.base.arrays import Int64
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few
 from featstats_pl.data.prepared import PreparedData
-from featstats_pl.data.reader import Task
+from featstats_pl.data.task import Task
 from featstats_pl.output.formats.writers import Files
 from featstats_pl.passes.dump.pieces import Piece, read_piece
 from featstats_pl.passes.dump.receipt import FileDigests, Receipt

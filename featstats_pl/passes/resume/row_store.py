@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from featstats_pl.cluster.ranks import Ranks
-from featstats_pl.data.reader import Task
+from featstats_pl.data.task import Task
 from featstats_pl.io.staging import PRIVATE, writing_to
 from featstats_pl.output.details import Block, Details, read_block
 from featstats_pl.stats.utterances import Rows

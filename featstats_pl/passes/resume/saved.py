@@ -7,7 +7,6 @@ covered it. A crash at any point therefore loses work at worst.
 
 import os
 import shutil
-import struct
 import time
 import uuid
 import zlib
@@ -17,7 +16,8 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from featstats_pl.data.reader import Task
+from featstats_pl.data.task import Task
+from featstats_pl.io.framed_log import frame, read_frame
 from featstats_pl.io.staging import replace_file, writing_to
 from featstats_pl.output.encoding import decode, encode
 from featstats_pl.output.result import FORMAT_VERSION
@@ -26,14 +26,13 @@ from featstats_pl.stats.tally import Tally
 
 _OTHER_SETTINGS_KEPT = 2
 _SYNC_SECONDS = 5.0
-_SIZES = struct.Struct("<II")
 
 
-def framed(contents: Mapping[str, str], tally: dict[str, Any], rows: dict[str, Any]) -> bytes:
+def task_record(contents: Mapping[str, str], tally: dict[str, Any], rows: dict[str, Any]) -> bytes:
     """`contents` are the tasks' digests by their keys. `rows` names their `file`, and how many `tasks` have any."""
     head = encode({"format_version": FORMAT_VERSION, "contents": contents, "rows": rows})
     body = zlib.compress(head + encode(tally), 1)  # with the head, so that zlib's checksum covers both
-    return _SIZES.pack(len(head), len(body)) + head + body
+    return frame(head, body)
 
 
 @dataclass(frozen=True)
@@ -55,10 +54,9 @@ class _Record:
 def _records(folder: Path) -> Iterator[_Record]:
     """Of each file, up to the first that is cut off or damaged."""
     for path in sorted(folder.glob("*.tasks")):
-        size = path.stat().st_size
         with open(path, "rb") as file:
-            while len(sizes := file.read(_SIZES.size)) == _SIZES.size:
-                head, body = (file.read(min(one, size)) for one in _SIZES.unpack(sizes))
+            while found := read_frame(file):
+                head, body = found
                 try:
                     fields = decode(head)
                     record = _Record(dict(fields["contents"]), fields["rows"], head, body)
@@ -121,7 +119,7 @@ class SavedProgress:
             def kept() -> Iterator[bytes]:
                 for record, _, _ in self._usable(tasks, contents):
                     in_use.add(record.rows["file"])
-                    yield _SIZES.pack(len(record.head), len(record.body)) + record.head + record.body
+                    yield frame(record.head, record.body)
 
             replace_file(self.folder / f"{uuid.uuid4().hex}.tasks", kept())
             for path in old + [path for path in self.folder.glob("*.rows") if path.stem not in in_use]:
@@ -139,7 +137,7 @@ class Journal:
 
     def add(self, tally: Tally) -> None:
         """Of one task."""
-        data = framed(tally.contents, tally.record(), {"file": self._name, "tasks": int(tally.utterances > 0)})
+        data = task_record(tally.contents, tally.record(), {"file": self._name, "tasks": int(tally.utterances > 0)})
         with writing_to(self._folder):
             if self._file is None:
                 self._folder.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.data.prepared import PreparedData
-from featstats_pl.data.reader import Task
+from featstats_pl.data.task import Task
 from featstats_pl.output.formats.writers import Files
 from featstats_pl.output.result import StoredResult
 from featstats_pl.passes.job import Job

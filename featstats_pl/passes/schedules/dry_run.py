@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from featstats_pl.base.errors import FeatstatsError
-from featstats_pl.data.reader import Task
+from featstats_pl.data.task import Task
 from featstats_pl.passes.dump.shards import refuse_strays
 from featstats_pl.passes.schedules.base import Round, Schedule
 from featstats_pl.passes.schedules.own_loader import shard_of_loader

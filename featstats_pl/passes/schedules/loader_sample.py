@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from featstats_pl.data.reader import Task
+from featstats_pl.data.task import Task
 from featstats_pl.passes.schedules.base import Round, Schedule
 from featstats_pl.passes.schedules.own_loader import shard_of_loader
 from featstats_pl.passes.schedules.sampled import CHECK_CONFIDENCE, DrawnUnit, Estimator

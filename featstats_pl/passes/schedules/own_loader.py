@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 
-from featstats_pl.data.reader import Task
+from featstats_pl.data.task import Task
 from featstats_pl.output.result import StoredResult
 from featstats_pl.passes.resume.row_store import RowStore
 from featstats_pl.passes.schedules.base import Round, Schedule

@@ -9,7 +9,7 @@ import numpy as np
 
 from featstats_pl.base.arrays import Int64
 from featstats_pl.base.errors import FeatstatsError
-from featstats_pl.data.reader import Task
+from featstats_pl.data.task import Task
 from featstats_pl.output.result import StoredResult
 from featstats_pl.passes.inputs import inputs_record
 from featstats_pl.passes.resume.row_store import RowStore

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from featstats_pl.base.arrays import Array, Int64
-from featstats_pl.data.reader import Task
+from featstats_pl.data.task import Task
 from featstats_pl.passes.dump.shards import DumpLayout
 from featstats_pl.sources.shard import Shard
 from featstats_pl.stats.mixture import Mixture, SourceSize

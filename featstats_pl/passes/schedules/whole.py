@@ -10,8 +10,8 @@ from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import FeatstatsError, counted
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.data.content import LOST
-from featstats_pl.data.reader import Task
 from featstats_pl.data.survey import Survey, survey
+from featstats_pl.data.task import Task
 from featstats_pl.data.verifying import digests_now
 from featstats_pl.io.staging import PRIVATE, writing_to
 from featstats_pl.output.formats.writers import Files
