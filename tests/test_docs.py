@@ -184,9 +184,9 @@ def test_each_package_imports_only_those_listed_above_it():
     order = [name.rstrip("/") for name in rows("architecture.md", "## The packages") if name.endswith("/")]
     assert set(order) == {path.parent.name for path in ROOT.glob("featstats_pl/*/__init__.py")}
     for place, package in enumerate(order):
-        allowed = tuple(f"featstats_pl.{one}" for one in [*order[: place + 1], "migrations"])
+        allowed = tuple(f"featstats_pl.{one}." for one in [*order[: place + 1], "migrations"])
         for module in (name for name in SOURCE if name.startswith(f"featstats_pl.{package}.")):
-            assert all(name.startswith(allowed) for name in imports_of(module)), module
+            assert all(f"{name}.".startswith(allowed) for name in imports_of(module)), module
 
 
 def test_migrations_are_loaded_only_on_meeting_old_data():
