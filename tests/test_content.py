@@ -17,7 +17,7 @@ from test_train_hooks import train
 
 from featstats_pl import AudioDataModule, FeatstatsError
 from featstats_pl.data.reader import Reader, Task
-from featstats_pl.sources.table import SOURCES
+from featstats_pl.sources.kinds import SOURCES
 from train_hooks import StatsCallback
 
 CLIPS = [speech(number)[:16000] for number in range(24)]

@@ -17,7 +17,7 @@ from featstats_pl.config.inherited import INHERITED
 from featstats_pl.config.load import load_config
 from featstats_pl.config.presets import PRESETS
 from featstats_pl.output.formats.table import FORMATS
-from featstats_pl.sources.table import SOURCES
+from featstats_pl.sources.kinds import SOURCES
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 SECTIONS = {

@@ -19,7 +19,7 @@ from samples import write
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.config.load import load_config
 from featstats_pl.output.formats.tokens import read_vocabulary
-from featstats_pl.sources.json_records import records
+from featstats_pl.sources.rows.json_records import records
 
 WORDS = [
     b"-1",

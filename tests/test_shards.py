@@ -14,7 +14,7 @@ from reading import assert_reads, plan_of, read_source, samples_of
 from samples import encoded, speech, tar_bytes, write
 
 from featstats_pl.base.errors import BadItem, ConfigError
-from featstats_pl.sources import webdataset
+from featstats_pl.sources.archives import webdataset
 from featstats_pl.sources.shard import NeededLabels
 
 CLIPS = [speech(number)[:4000] for number in range(3)]

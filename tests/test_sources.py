@@ -13,7 +13,7 @@ from samples import encoded, long_speech, speech, tar_bytes, write, write_clips
 
 from featstats_pl.base import limits
 from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError
-from featstats_pl.sources.table import SOURCES
+from featstats_pl.sources.kinds import SOURCES
 
 CLIPS = [speech(number)[:8000] for number in range(3)]
 NAMES = ["a.flac", "b café.flac", "deep/c.FLAC"]

@@ -13,7 +13,7 @@ from training_runs import configure, data_module, names, write_archives, write_m
 
 from featstats_pl import FeatstatsError
 from featstats_pl.data.training.batching import BatchLayout
-from featstats_pl.sources.webdataset import ArchiveShard
+from featstats_pl.sources.archives.webdataset import ArchiveShard
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ def _override(key: str, value: Any) -> str:
 
 def _as_sources(paths: list[str]) -> list[dict[str, Any]]:
     """A source for each path, but one for all the files of a kind that a shell's glob has listed."""
-    from featstats_pl.sources.table import SOURCES
+    from featstats_pl.sources.kinds import SOURCES
 
     def kind_of(path: str) -> str:
         kinds = (name for name, kind in SOURCES.items() if not kind.manifest and path.lower().endswith(kind.suffixes))

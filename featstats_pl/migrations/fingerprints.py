@@ -17,7 +17,7 @@ from featstats_pl.base.digests import digest
 from featstats_pl.io import remote
 from featstats_pl.io.fetch import is_command
 from featstats_pl.sources.entry import Entry
-from featstats_pl.sources.listing import ListedShard
+from featstats_pl.sources.listing.shards import ListedShard
 from featstats_pl.sources.locate import Source
 from featstats_pl.sources.paths import LIST_SUFFIXES, has_suffix
 from featstats_pl.sources.plan import Plan

@@ -7,7 +7,7 @@ from featstats_pl.base.user_code import code_files, named_files
 from featstats_pl.data.pipeline import Pipeline
 from featstats_pl.io.fetch import is_command
 from featstats_pl.io.remote import is_url
-from featstats_pl.sources.listing import ListedShard
+from featstats_pl.sources.listing.shards import ListedShard
 from featstats_pl.sources.shard import Shard
 
 

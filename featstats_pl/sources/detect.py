@@ -12,12 +12,12 @@ from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.text import printable
 from featstats_pl.sources.addresses import is_address, is_inside_a_file
-from featstats_pl.sources.files import is_table
-from featstats_pl.sources.json_records import is_json, records
+from featstats_pl.sources.kinds import SOURCES, SourceType
+from featstats_pl.sources.manifests.files import is_table
 from featstats_pl.sources.paths import HEADERLESS_SUFFIXES, LIST_SUFFIXES, VIDEO_SUFFIXES, has_suffix, walk
 from featstats_pl.sources.resolver import names_in
-from featstats_pl.sources.rows import AUDIO_COLUMNS, column_name, has_header
-from featstats_pl.sources.table import SOURCES, SourceType
+from featstats_pl.sources.rows.delimited import AUDIO_COLUMNS, column_name, has_header
+from featstats_pl.sources.rows.json_records import is_json, records
 
 _FILES_LOOKED_AT = 2000
 _TYPES = {suffix: name for name, kind in SOURCES.items() for suffix in kind.suffixes}

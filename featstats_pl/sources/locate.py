@@ -15,12 +15,12 @@ from featstats_pl.io.remote import is_url
 from featstats_pl.sources.addresses import needs_front_end, needs_no_front_end
 from featstats_pl.sources.detect import detect_type, manifests_in
 from featstats_pl.sources.entry import DEFAULT_KEY, Entry, Request
-from featstats_pl.sources.feature_axis import refuse_unclear_axis
-from featstats_pl.sources.files import data_suffixes
+from featstats_pl.sources.kinds import SOURCES, SourceType
+from featstats_pl.sources.manifests.files import data_suffixes
 from featstats_pl.sources.paths import LIST_SUFFIXES, data_among, expand, has_suffix, lies_in, walk
 from featstats_pl.sources.resolver import listed_in
 from featstats_pl.sources.shard import NeededLabels
-from featstats_pl.sources.table import SOURCES, SourceType
+from featstats_pl.sources.stores.feature_axis import refuse_unclear_axis
 
 _ARROW_CACHE = re.compile(r"/cache-[0-9a-f_of]+\.arrow$")
 _NUMBERED_SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.(?:arrow|parquet)")

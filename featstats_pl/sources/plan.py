@@ -19,13 +19,13 @@ from featstats_pl.io.spool import Spool
 from featstats_pl.io.stamps import LOOKUP_THREADS, remote_state, stamp_of, stamp_of_states
 from featstats_pl.io.text import printable
 from featstats_pl.sources.entry import Entry, Request
-from featstats_pl.sources.listing import Listing
+from featstats_pl.sources.listing.overlap import Reach, refuse_overlap, sketch
+from featstats_pl.sources.listing.parallel import packed_batches, processes_for
+from featstats_pl.sources.listing.shards import Listing
 from featstats_pl.sources.locate import Source
-from featstats_pl.sources.overlap import Reach, refuse_overlap, sketch
-from featstats_pl.sources.parallel import packed_batches, processes_for
 from featstats_pl.sources.paths import HEADERLESS_SUFFIXES, LIST_SUFFIXES, VIDEO_SUFFIXES, has_suffix
 from featstats_pl.sources.shard import NeededLabels, Shard
-from featstats_pl.sources.stores import Reading
+from featstats_pl.sources.stores.opening import Reading
 
 _UNKNOWN_BYTES = 100 << 20
 _WORTH_LISTING = 100  # files in one remote folder

@@ -37,7 +37,7 @@ def _safetensors_fields(data: bytes) -> Fields:
 
 def _kaldi_fields(data: bytes) -> Fields:
     from featstats_pl.io.blob import Blob
-    from featstats_pl.sources.kaldi_matrix import read_matrix
+    from featstats_pl.sources.stores.kaldi_matrix import read_matrix
 
     return {"kaldi matrix": np.concatenate(list(read_matrix(Blob(data), (0, None, None), -1)))}
 

@@ -8,7 +8,7 @@ import numpy as np
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem
 from featstats_pl.io.blob import Blob
-from featstats_pl.sources.tensors import Axis, as_frames, in_blocks
+from featstats_pl.sources.stores.tensors import Axis, as_frames, in_blocks
 
 Range = tuple[int, int] | None  # both ends included, as in Kaldi
 _ROW_SLACK = 3  # Kaldi lets a range run this far past the last row

@@ -18,9 +18,9 @@ from featstats_pl.io.blob import Blob
 from featstats_pl.io.fetch import open_place
 from featstats_pl.io.stretches import CHANGED, cut, is_local_file, is_worth_cutting, local_version
 from featstats_pl.io.tar import Member
-from featstats_pl.sources.archive_index import NOWHERE, ArchiveIndex, index_of
-from featstats_pl.sources.archive_labels import Labels, combined, read_labels
-from featstats_pl.sources.archive_samples import SIDECAR_SUFFIXES, Contents, split_suffix, utterance_key
+from featstats_pl.sources.archives.index import NOWHERE, ArchiveIndex, index_of
+from featstats_pl.sources.archives.labels import Labels, combined, read_labels
+from featstats_pl.sources.archives.samples import SIDECAR_SUFFIXES, Contents, split_suffix, utterance_key
 from featstats_pl.sources.paths import is_companion
 from featstats_pl.sources.shard import FileShard, Item, NeededLabels
 

@@ -11,7 +11,7 @@ from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.io.text import lines
 from featstats_pl.io.yaml_files import flat_records
 from featstats_pl.sources.entry import BadLine, Entry, Request, number, string
-from featstats_pl.sources.kaldi import pairs
+from featstats_pl.sources.manifests.kaldi import pairs
 from featstats_pl.sources.paths import walk
 
 log = logging.getLogger(__name__)

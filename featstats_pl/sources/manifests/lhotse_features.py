@@ -6,11 +6,11 @@ from functools import lru_cache
 
 from featstats_pl.base.errors import ConfigError
 from featstats_pl.sources.entry import BadLine, Entry, Request, integer, number, string, to_samples
-from featstats_pl.sources.json_records import Record
-from featstats_pl.sources.lhotse import Shar, custom_field, is_composed, labelled_cuts, objects
-from featstats_pl.sources.lhotse_calls import stripped
-from featstats_pl.sources.lhotse_stores import LHOTSE_STORES, CustomSpan, Span
+from featstats_pl.sources.manifests.lhotse import Shar, custom_field, is_composed, labelled_cuts, objects
 from featstats_pl.sources.resolver import Resolver
+from featstats_pl.sources.rows.json_records import Record
+from featstats_pl.sources.stores.lhotse_calls import stripped
+from featstats_pl.sources.stores.lhotse_stores import LHOTSE_STORES, CustomSpan, Span
 
 
 def _frames_in(seconds: float, hop: int, rate: float) -> int:

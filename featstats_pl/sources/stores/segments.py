@@ -18,8 +18,8 @@ from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.blob import Blob
 from featstats_pl.io.fetch import fetch
 from featstats_pl.sources.entry import Entry, to_samples
-from featstats_pl.sources.members import File
 from featstats_pl.sources.paths import HEADERLESS_SUFFIXES
+from featstats_pl.sources.stores.members import File
 
 # A segment that runs a little past its recording's end is cut there. `cut` allows any distance, as NeMo does, and `pad`
 # mirrors the end up to the declared length, as Lhotse does.

@@ -17,7 +17,7 @@ from featstats_pl.base.cores import allowed_cores
 from featstats_pl.base.errors import ConfigError, FeatstatsError
 from featstats_pl.io.text import Share
 from featstats_pl.sources.entry import Entry, Request
-from featstats_pl.sources.packing import PackedEntries, batches
+from featstats_pl.sources.listing.packing import PackedEntries, batches
 
 LONG_BYTES = 32 << 20
 _MOST_PROCESSES = 4  # each reads the whole file, and every rank has as many

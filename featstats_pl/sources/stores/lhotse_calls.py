@@ -20,10 +20,10 @@ from featstats_pl.base.imports import optional
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.fetch import Command
 from featstats_pl.sources.entry import Entry, to_samples
-from featstats_pl.sources.json_records import Record
-from featstats_pl.sources.members import File
-from featstats_pl.sources.segments import as_float, open_recording
-from featstats_pl.sources.tensors import as_frames, in_blocks
+from featstats_pl.sources.rows.json_records import Record
+from featstats_pl.sources.stores.members import File
+from featstats_pl.sources.stores.segments import as_float, open_recording
+from featstats_pl.sources.stores.tensors import as_frames, in_blocks
 
 _PURPOSE = "A cut that is mixed, padded or transformed"
 _PLACE = re.compile(r'"(source|storage_path)": "(\\.|[^"\\])*"')

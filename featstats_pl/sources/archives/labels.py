@@ -8,9 +8,9 @@ from typing import Any
 from featstats_pl.base import limits
 from featstats_pl.base.errors import BadItem, Unreadable
 from featstats_pl.io.blob import Blob
-from featstats_pl.sources.archive_samples import split_suffix
+from featstats_pl.sources.archives.samples import split_suffix
 from featstats_pl.sources.shard import TEXT_FIELDS, NeededLabels, first_field
-from featstats_pl.sources.transcripts import decoded
+from featstats_pl.sources.stores.sidecars import decoded
 
 
 @dataclass(slots=True)

@@ -15,10 +15,10 @@ import numpy as np
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few
 from featstats_pl.config.source import SourceConfig
-from featstats_pl.sources.array_files import open_arrays
 from featstats_pl.sources.entry import Entry
-from featstats_pl.sources.kaldi_matrix import load_matrix
-from featstats_pl.sources.members import File, OpenArchive
+from featstats_pl.sources.stores.array_files import open_arrays
+from featstats_pl.sources.stores.kaldi_matrix import load_matrix
+from featstats_pl.sources.stores.members import File, OpenArchive
 
 _MOST_ARRAYS = 256  # nearly always, the second settles it
 _MOST_CHANNELS = 8192  # a longer axis is time

@@ -12,11 +12,11 @@ from featstats_pl.base.errors import BadItem, NothingToCount
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.blob import Blob
 from featstats_pl.io.fetch import fetch
-from featstats_pl.sources import array_files, kaldi_matrix, lhotse_calls, lhotse_stores, segments
 from featstats_pl.sources.entry import Entry
-from featstats_pl.sources.members import File, OpenArchive
 from featstats_pl.sources.shard import Signal
-from featstats_pl.sources.tensors import as_frames, in_blocks, load_npy
+from featstats_pl.sources.stores import array_files, kaldi_matrix, lhotse_calls, lhotse_stores, segments
+from featstats_pl.sources.stores.members import File, OpenArchive
+from featstats_pl.sources.stores.tensors import as_frames, in_blocks, load_npy
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from featstats_pl.io.text import lines
 from featstats_pl.sources.addresses import audio_entry, needs_front_end
 from featstats_pl.sources.entry import BadLine, Entry, Request, integer, number, string
-from featstats_pl.sources.json_records import records
 from featstats_pl.sources.resolver import Resolver
-from featstats_pl.sources.rows import has_header
+from featstats_pl.sources.rows.delimited import has_header
+from featstats_pl.sources.rows.json_records import records
+from featstats_pl.sources.rows.mapping import table_entries
 from featstats_pl.sources.shard import first_field
-from featstats_pl.sources.tabular import table_entries
 
 
 def caiman_entries(manifest: str, request: Request) -> Iterator[Entry]:

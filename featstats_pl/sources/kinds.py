@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from featstats_pl.config.source import SourceConfig
-from featstats_pl.sources import corpora, files, kaldi, lhotse, lhotse_features, manifests, nemo, tabular
+from featstats_pl.sources.archives.parquet import ParquetShard
+from featstats_pl.sources.archives.webdataset import ArchiveShard
 from featstats_pl.sources.entry import Entry, Request
-from featstats_pl.sources.parquet import ParquetShard
+from featstats_pl.sources.manifests import corpora, files, kaldi, lhotse, lhotse_features, nemo
+from featstats_pl.sources.manifests import tables as manifests
 from featstats_pl.sources.paths import AUDIO_SUFFIXES
-from featstats_pl.sources.segments import PastEnd
+from featstats_pl.sources.rows import mapping as tabular
 from featstats_pl.sources.shard import Shard
-from featstats_pl.sources.webdataset import ArchiveShard
+from featstats_pl.sources.stores.segments import PastEnd
 
 _PATHS = ("root", "allow_pipes")
 _AUDIO = (*_PATHS, "sample_rate")

@@ -7,10 +7,10 @@ from typing import Any
 
 from featstats_pl.io.fetch import is_command
 from featstats_pl.sources.entry import DEFAULT_KEY, BadLine, Entry, Request, integer, number, string
-from featstats_pl.sources.json_records import Record, records
-from featstats_pl.sources.lhotse_calls import objects_in, stripped
-from featstats_pl.sources.members import ANY_SUFFIX
 from featstats_pl.sources.resolver import Resolver
+from featstats_pl.sources.rows.json_records import Record, records
+from featstats_pl.sources.stores.lhotse_calls import objects_in, stripped
+from featstats_pl.sources.stores.members import ANY_SUFFIX
 
 _SHAR_CUTS = re.compile(r"cuts(\.\d+|)\.jsonl(\.gz)?")
 

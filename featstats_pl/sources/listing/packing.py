@@ -18,8 +18,8 @@ from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.fetch import Command
 from featstats_pl.sources.entry import Entry, Request
-from featstats_pl.sources.lhotse_calls import without_places
-from featstats_pl.sources.transcripts import load_transcript
+from featstats_pl.sources.stores.lhotse_calls import without_places
+from featstats_pl.sources.stores.sidecars import load_transcript
 
 Columns = dict[str, Sequence[Any]]  # some entries, by the name of each field
 

@@ -9,11 +9,11 @@ from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few
 from featstats_pl.io.text import printable
 from featstats_pl.sources.addresses import ARRAY_SUFFIXES, array_entry, audio_entry, is_address, needs_no_front_end
 from featstats_pl.sources.entry import BadLine, Entry, Request, integer, number, string
-from featstats_pl.sources.json_records import Record, is_json, records
 from featstats_pl.sources.resolver import Resolver
-from featstats_pl.sources.rows import AUDIO_COLUMNS, TableLayout, column_name, find_layout, rows
-from featstats_pl.sources.segments import SAMPLES, TRUNCATED
+from featstats_pl.sources.rows.delimited import AUDIO_COLUMNS, TableLayout, column_name, find_layout, rows
+from featstats_pl.sources.rows.json_records import Record, is_json, records
 from featstats_pl.sources.shard import SPEAKER_FIELDS, TEXT_FIELDS
+from featstats_pl.sources.stores.segments import SAMPLES, TRUNCATED
 
 USUAL_NAMES = {
     "audio": AUDIO_COLUMNS,

@@ -20,9 +20,9 @@ from featstats_pl.io.blob import Blob
 from featstats_pl.io.fetch import fetch, open_place
 from featstats_pl.io.remote import is_url
 from featstats_pl.io.stretches import CHANGED, cut, is_local_file, is_worth_cutting, local_version
-from featstats_pl.sources.row_groups import RowFile, RowGroups, arrow, open_rows
+from featstats_pl.sources.rows.row_groups import RowFile, RowGroups, arrow, open_rows
 from featstats_pl.sources.shard import SPEAKER_FIELDS, TEXT_FIELDS, FileShard, Item, NeededLabels, first_field
-from featstats_pl.sources.transcripts import decoded
+from featstats_pl.sources.stores.sidecars import decoded
 
 _RATE_FIELDS = ("sampling_rate", "sample_rate", "sr")
 _MOST_CHANNELS = 64

@@ -9,7 +9,7 @@ from featstats_pl.base.arrays import Array, Int64
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.archive import open_archive
 from featstats_pl.io.tar import Location
-from featstats_pl.sources.archive_samples import Contents
+from featstats_pl.sources.archives.samples import Contents
 from featstats_pl.sources.paths import is_companion
 
 _LOCATION = np.dtype([("offset", "i8"), ("size", "i8"), ("stored_size", "i8"), ("zip_method", "i4"), ("crc", "u4")])

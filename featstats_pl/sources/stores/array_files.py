@@ -20,8 +20,8 @@ from featstats_pl.io.remote import is_url
 from featstats_pl.io.torch_files import load_tensors
 from featstats_pl.sources.addresses import needs_front_end
 from featstats_pl.sources.entry import DEFAULT_KEY
-from featstats_pl.sources.members import File
-from featstats_pl.sources.tensors import NPY_MAGIC, Axis, as_frames, in_blocks, load_npy
+from featstats_pl.sources.stores.members import File
+from featstats_pl.sources.stores.tensors import NPY_MAGIC, Axis, as_frames, in_blocks, load_npy
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 _AUDIO_MAGIC = (b"RIFF", b"fLaC", b"OggS", b"NIST", b"ID3")

@@ -14,9 +14,7 @@ from featstats_pl.io.fetch import fetch, is_command, looks_like_command
 from featstats_pl.io.remote import is_url
 from featstats_pl.io.text import lines
 from featstats_pl.sources.addresses import array_entry, audio_entry, is_address, is_inside_a_file
-from featstats_pl.sources.array_files import HDF5_SUFFIXES, open_arrays
 from featstats_pl.sources.entry import DEFAULT_KEY, Entry, Request, integer
-from featstats_pl.sources.members import File
 from featstats_pl.sources.paths import (
     AUDIO_SUFFIXES,
     HEADERLESS_SUFFIXES,
@@ -26,8 +24,10 @@ from featstats_pl.sources.paths import (
     walk_with_neighbours,
 )
 from featstats_pl.sources.resolver import Resolver, names_in
-from featstats_pl.sources.tabular import table_entries
-from featstats_pl.sources.tensors import as_frames, load_npy
+from featstats_pl.sources.rows.mapping import table_entries
+from featstats_pl.sources.stores.array_files import HDF5_SUFFIXES, open_arrays
+from featstats_pl.sources.stores.members import File
+from featstats_pl.sources.stores.tensors import as_frames, load_npy
 
 NPZ_SUFFIXES = (".npz",)
 

@@ -18,10 +18,10 @@ from featstats_pl.io.fetch import is_command
 from featstats_pl.io.spool import Spool
 from featstats_pl.io.stamps import stamp_of
 from featstats_pl.sources.entry import Entry
-from featstats_pl.sources.packing import PackedEntries, unpack
+from featstats_pl.sources.listing.packing import PackedEntries, unpack
 from featstats_pl.sources.shard import Item, NeededLabels, Shard
-from featstats_pl.sources.stores import STORES, OpenStore, Reading
-from featstats_pl.sources.transcripts import load_transcript
+from featstats_pl.sources.stores.opening import STORES, OpenStore, Reading
+from featstats_pl.sources.stores.sidecars import load_transcript
 
 FEWEST_ENTRIES, MOST_ENTRIES = 4, 256  # in a shard, on average
 MOST_BYTES = 128 << 20

@@ -11,9 +11,9 @@ from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem, NothingToCount
 from featstats_pl.base.streams import joined
 from featstats_pl.io.blob import Blob
-from featstats_pl.sources.array_files import decompress, open_hdf5
-from featstats_pl.sources.members import File
-from featstats_pl.sources.tensors import NPY_MAGIC, as_frames, load_npy
+from featstats_pl.sources.stores.array_files import decompress, open_hdf5
+from featstats_pl.sources.stores.members import File
+from featstats_pl.sources.stores.tensors import NPY_MAGIC, as_frames, load_npy
 
 _CHUNKY_FRAMES = 500
 Span = tuple[str, int, int]  # (storage key, first frame, frames)

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from featstats_pl.io.remote import is_url
 from featstats_pl.sources.addresses import audio_entry
 from featstats_pl.sources.entry import BadLine, Entry, Request, integer, number, string
-from featstats_pl.sources.json_records import Record, records
 from featstats_pl.sources.resolver import Resolver
-from featstats_pl.sources.segments import ROUNDED
+from featstats_pl.sources.rows.json_records import Record, records
 from featstats_pl.sources.shard import TEXT_FIELDS, first_field
+from featstats_pl.sources.stores.segments import ROUNDED
 
 TARRED_SET = ("tarred_audio_manifest.json", "sharded_manifests/manifest_*.json", "bucket*/tarred_audio_manifest.json")
 _TAR = re.compile(r"audio.*_(\d+)\D*\.tar")

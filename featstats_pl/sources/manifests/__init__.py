@@ -1,0 +1,1 @@
+"""Folders and each toolkit's manifests, as entries."""

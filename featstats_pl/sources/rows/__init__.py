@@ -1,0 +1,1 @@
+"""Containers yield rows, and one mapping gives their columns roles."""

@@ -1,0 +1,1 @@
+"""Reading what an entry points to: audio or an array."""
