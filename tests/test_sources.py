@@ -255,7 +255,7 @@ def test_relative_paths_come_from_whichever_folder_holds_the_data():
 
 def test_repeated_ids_get_a_warning(caplog):
     assert_reads(write("list.txt", "\n".join(audio_files() + audio_files()[1:2])), CLIPS + CLIPS[1:2])
-    assert "1 ids are repeated, such as audio/b café.flac" in caplog.text
+    assert "1 lines of list.txt are repeated, such as audio/b café.flac" in caplog.text
 
 
 def test_patterns_are_bounded_and_options_checked():

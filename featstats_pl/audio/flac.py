@@ -51,6 +51,12 @@ def _is_clean_end(rest: memoryview, rows: int) -> bool:
     return len(rest) <= STRAY_BYTES and not _FRAME.search(rest)
 
 
+def _format_of(frame: memoryview) -> tuple[int, int, int]:
+    """The codes for its rate, channels and depth. Layouts from 8 on are all stereo."""
+    layout = frame[3] >> 4
+    return frame[2] & 15, layout if layout < 8 else 1, frame[3] >> 1 & 7
+
+
 def open_flac(blob: Blob) -> Audio:
     start, (stream, length) = _first_frame(blob), _stream_info(blob)
 
@@ -68,6 +74,11 @@ def open_flac(blob: Blob) -> Audio:
             raise BadItem("files were joined: a second FLAC header follows the sound")
         if rows == length and _FRAME.match(rest):  # as `ffmpeg -c copy` joins them
             raise BadItem(f"files were joined: frames go on past the header's {rows:,} samples; encode it again")
+        if _FRAME.match(rest) and len(rest) > 3 and _format_of(rest) != _format_of(blob.data[start:]):
+            raise BadItem(
+                f"its rate, channels or bit depth change after {rows / stream.rate:.2f} s, as when files were joined; "
+                "encode it again"
+            )
         if rows != length and not _is_clean_end(rest, rows):
             raise BadItem(f"truncated or damaged: no whole frame follows after {rows / stream.rate:.2f} s")
 

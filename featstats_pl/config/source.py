@@ -13,7 +13,7 @@ Column = Text | None  # its name, or its number from 1
 
 
 class Columns(Section):
-    """A table's own names, where the usual ones do not apply."""
+    """The columns of a source's rows, where the usual names do not apply."""
 
     audio: Column = None
     id: Column = None
@@ -23,6 +23,10 @@ class Columns(Section):
     end: Column = None
     channel: Column = None
     speaker: Column = None
+    # Of a padded array:
+    mask: Column = None  # 1 marks a real frame
+    padding: Column = None  # 1 marks padding
+    frames: Column = None  # how many are real
 
 
 def _as_axis(value: Any) -> Any:
@@ -55,6 +59,11 @@ class SourceConfig(Section):
         if not isinstance(given, dict):
             return given
         return {key: value for key, value in given.items() if key != "feature_axis" or value is not None}
+
+    @property
+    def payload_column(self) -> str | None:
+        """Which column or member holds the audio or the array. `column` is short for `columns: {audio: ...}`."""
+        return self.column or (self.columns.audio if self.columns else None)
 
     @property
     def gives_axis(self) -> bool:

@@ -41,6 +41,7 @@ class Content:
     def open(self, item: Item) -> Signal:
         """In place of `item.open`."""
         if item.audio_digest is None:
+            self.stamp = None if item.lies_outside else self.stamp
             return self._frames(item.open())  # type: ignore[arg-type]
         self._add_audio(item.audio_digest, item.lies_outside)
         return item.open()

@@ -6,13 +6,14 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
-from typing import TextIO
+from typing import Any, TextIO
 
 from featstats_pl.base import limits
-from featstats_pl.base.errors import FeatstatsError
+from featstats_pl.base.errors import FeatstatsError, Unreadable
+from featstats_pl.io.fetch import open_place
 
 FIRST_BLOCK_CHARACTERS = 2 << 20
 BLOCK_CHARACTERS = 1 << 18  # small enough for the processor's cache
@@ -31,19 +32,21 @@ class Share:
 
 @contextmanager
 def open_text(path: str) -> Iterator[TextIO]:
-    """Open for reading with universal newlines. Failures while reading become messages that name the file."""
+    """Open a file or URL with universal newlines. Failures while reading become messages that name the file."""
     try:
-        with ExitStack() as stack:
-            raw: io.BufferedReader | gzip.GzipFile = stack.enter_context(open(path, "rb"))
-            if raw.peek(2)[:2] == b"\x1f\x8b":
-                raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
-            yield stack.enter_context(io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "surrogateescape"))
+        with open_place(path) as file:
+            try:
+                raw: Any = file
+                if raw.peek(2)[:2] == b"\x1f\x8b":
+                    raw = gzip.GzipFile(fileobj=raw)
+                with io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "surrogateescape") as text:
+                    yield text
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                raise FeatstatsError(f"{path}: the gzip data is truncated or damaged ({error}).") from None
+    except Unreadable as error:
+        raise FeatstatsError(f"{path}: {error}.") from None
     except UnicodeError as error:
         raise FeatstatsError(f"{path}: not readable as text ({error}). Save it as UTF-8.") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise FeatstatsError(f"{path}: the gzip data is truncated or damaged ({error}).") from None
-    except OSError as error:
-        raise FeatstatsError(f"{path}: cannot be read: {error.strerror or error}.") from None
 
 
 def _first_fault(text: str) -> int:

@@ -16,10 +16,10 @@ _SOURCE_KEYS = {"type", "name", "root", "allow_pipes", "column", "columns", "sub
 
 def earlier_index(folder: Path, plan: Plan, reader: Reader, questions: SurveyNeeds) -> dict[str, ShardIndex]:
     """What still holds of it, by today's keys. It knew excluded utterances only by ids that need not be unique."""
-    options = [
-        (source.name, {**source.config.model_dump(include=_SOURCE_KEYS), "feature_axis": source.config.feature_axis})
-        for source, _ in plan.sources
-    ]
+    options = []
+    for source, _ in plan.sources:
+        given = source.config.model_dump(include=_SOURCE_KEYS, exclude={"columns": {"mask", "padding", "frames"}})
+        options.append((source.name, {**given, "feature_axis": source.config.feature_axis}))
     asked = {"lengths": questions.lengths, "health": questions.health}
     path = folder / f"{digest(options, reader.filters, sorted(reader.excluded.lines), reader.wanted.fields, asked)}.npz"
     old = load_index(path, version=1)

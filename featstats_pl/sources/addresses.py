@@ -18,6 +18,7 @@ from featstats_pl.sources.paths import AUDIO_SUFFIXES, HEADERLESS_SUFFIXES
 from featstats_pl.sources.resolver import Resolver
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".h5", ".hdf5", ".llc")
+_SUFFIXES = (*AUDIO_SUFFIXES, *HEADERLESS_SUFFIXES, *ARRAY_SUFFIXES)
 _IN_ARCHIVE = re.compile(r"(.+?\.(?:zip|tar|tgz|tar\.(?:gz|bz2|xz))):(?:(\d{1,18}):(\d{1,18})|(.+))", re.IGNORECASE)
 _WAVE_ARCHIVE = re.compile(r"(.+\.ark):(\d{1,18})")
 _NAMED_ARRAY = re.compile(r"(.+?\.(?:npz|pth?|safetensors|h5|hdf5)):(?!\d+\[)(.+)", re.IGNORECASE)
@@ -27,7 +28,7 @@ _MATRIX = re.compile(r"(.+?)(?::(\d{1,18}))?(?:\[(?:(\d+):(\d+)|:)?(?:,(?:(\d+):
 def needs_front_end(what: str) -> ConfigError:
     return ConfigError(
         f"{printable(what)} holds audio. Add a frontend: give --preset NAME, or frontend: {{preset: NAME}} in the "
-        f"config. The presets are: {', '.join(PRESETS)}."
+        f"config. The presets are: {', '.join(PRESETS)}. If its rows also hold arrays, the source's column names them."
     )
 
 
@@ -37,9 +38,7 @@ def needs_no_front_end(what: str) -> ConfigError:
 
 def is_address(text: str) -> bool:
     """Whether it plainly names audio or an array."""
-    if text.lower().endswith((*AUDIO_SUFFIXES, *HEADERLESS_SUFFIXES, *ARRAY_SUFFIXES)):
-        return True
-    return is_inside_a_file(text)
+    return text.lower().endswith(_SUFFIXES) or is_inside_a_file(text)
 
 
 def is_inside_a_file(text: str) -> bool:

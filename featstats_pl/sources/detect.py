@@ -4,20 +4,26 @@ import glob
 import os
 import re
 from collections import Counter
+from contextlib import suppress
 from functools import cache
 from itertools import islice
 
 from featstats_pl.base.errors import ConfigError, FeatstatsError
 from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.config.source import SourceConfig
+from featstats_pl.io.fetch import is_command, looks_like_command
+from featstats_pl.io.remote import is_url
 from featstats_pl.io.text import printable
-from featstats_pl.sources.addresses import is_address, is_inside_a_file
+from featstats_pl.sources.addresses import is_inside_a_file
+from featstats_pl.sources.entry import Request
 from featstats_pl.sources.kinds import SOURCES, SourceType
 from featstats_pl.sources.manifests.files import is_table
-from featstats_pl.sources.paths import HEADERLESS_SUFFIXES, LIST_SUFFIXES, VIDEO_SUFFIXES, has_suffix, walk
-from featstats_pl.sources.resolver import names_in
-from featstats_pl.sources.rows.delimited import AUDIO_COLUMNS, column_name, has_header
+from featstats_pl.sources.paths import HEADERLESS_SUFFIXES, LIST_SUFFIXES, VIDEO_SUFFIXES, format_of, has_suffix, walk
+from featstats_pl.sources.resolver import Resolver, names_in
+from featstats_pl.sources.rows.delimited import has_columns, holds_tokens
 from featstats_pl.sources.rows.json_records import is_json, records
+from featstats_pl.sources.rows.nested import has_list_of_rows
+from featstats_pl.sources.shard import NeededLabels
 
 _FILES_LOOKED_AT = 2000
 _TYPES = {suffix: name for name, kind in SOURCES.items() for suffix in kind.suffixes}
@@ -51,11 +57,15 @@ def _by_files(folder: str, stored: bool) -> set[str]:
     paths = list(islice(walk(folder, suffixes), _FILES_LOOKED_AT))
     paths = [path for path in paths if path.count("/") > 100 or not is_result(os.path.dirname(path))] or paths
     strong, weak = Counter[str](), Counter[str]()
+    by_content: dict[str, str] = {}  # the first shard of a kind shows whether its suffix misleads
     for path in paths:
-        (weak if has_suffix(path, _WEAK_SUFFIXES) else strong)[str(_by_suffix(path))] += 1
+        name = str(_by_suffix(path))
+        if SOURCES[name].shard and name not in by_content:
+            by_content[name] = format_of(path) or name
+        (weak if has_suffix(path, _WEAK_SUFFIXES) else strong)[by_content.get(name, name)] += 1
     many = {name for name, count in weak.items() if 2 * count >= max(strong.values(), default=0)}
     fitting = [{name for name in names if SOURCES[name].stored == stored} for names in (strong, many)]
-    return fitting[0] or fitting[1] or set(strong) or many
+    return fitting[0] or fitting[1] or set(strong) or many or ({"table"} if glob.glob(f"{folder}/*.km") else set())
 
 
 def _of_folder(folder: str, stored: bool) -> set[str]:
@@ -79,53 +89,61 @@ def _holds_mustc(folder: str, children: list[str]) -> bool:
     return any(os.path.isdir(os.path.join(folder, child, "data/train/txt")) for child in ("", *children))
 
 
-def _of_json(path: str, config: SourceConfig, stored: bool) -> str | None:
+def _of_json(path: str, request: Request) -> str | None:
+    if has_list_of_rows(path, request):
+        return "table"
     _, record = next(records(path), (0, {}))
-    if config.columns:
-        return "table"
     if record.keys() & {"audio_filepath", "audio_filename"}:
-        return "nemo"
-    if "files" in record:
+        has_own_columns = request.source.columns or request.source.column
+        is_recording = "segments" in record and "duration" not in record
+        return "table" if has_own_columns or is_recording or request.stored else "nemo"
+    if "files" in record and not request.source.payload_column:
         return "caiman"
-    if record.keys() & {"recording", "sources", "tracks", "storage_type", "supervisions"} or (
+    is_cut = record.keys() & {"recording", "sources", "tracks", "storage_type", "supervisions"} or (
         isinstance(record.get("features"), dict) or record.get("type") == "PaddingCut"
-    ):
-        return "lhotse_features" if stored else "lhotse"
-    first = next(iter(record.values()), None)
-    names = [*record, *(first if isinstance(first, dict) else ())]
-    return "table" if any(column_name(name) in AUDIO_COLUMNS for name in names) else None
+    )
+    if is_cut and not request.source.payload_column:
+        return "lhotse_features" if request.stored else "lhotse"
+    return "table" if record else None
 
 
-def _lists_files(path: str) -> bool:
-    """For a list under any name, such as filelist.train."""
-    try:
-        return is_address(next(names_in(path), (0, ""))[1].partition("|")[0])
-    except FeatstatsError:
-        return False
-
-
-def _of_file(place: str, config: SourceConfig, stored: bool) -> str | None:
-    name, by_suffix = place.lower().removesuffix(".gz"), _by_suffix(place)
-    if not os.path.isfile(place):
-        return by_suffix
-    if name.endswith(".csv") or (name.endswith(".tsv") and has_header(place, config)):
+def _of_text(place: str, request: Request) -> str | None:
+    """For a manifest or a list under any name, such as filelist.train."""
+    config = request.source
+    if is_json(place) or has_suffix(place, _JSON_SUFFIXES):
+        return _of_json(place, request)
+    first = next(names_in(place), (0, ""))[1]
+    if not first:
+        raise FeatstatsError(f"{printable(place)} is empty, so it lists no utterances.")
+    is_list = has_suffix(place, LIST_SUFFIXES)
+    if config.payload_column or is_table(place) or (request.stored and holds_tokens(place)):
         return "table"
-    if by_suffix:
-        return by_suffix
-    if name.endswith(".scp"):
-        return "kaldi_features" if stored else "kaldi"
-    if name.endswith(_JSON_SUFFIXES) or (name.endswith(LIST_SUFFIXES) and is_json(place)):
-        return _of_json(place, config, stored)
-    if not name.endswith(LIST_SUFFIXES) and not config.columns and not _lists_files(place):
-        return None
-    if config.columns or is_table(place):
-        return "table"
-    listed = _by_suffix(first := next(names_in(place), (0, ""))[1])
+    listed = _by_suffix(first)
     if not listed and is_inside_a_file(first):
-        return "npy" if stored else "files"
-    if listed and (SOURCES[listed].files or (SOURCES[listed].shard and name.endswith(LIST_SUFFIXES))):
+        return "npy" if request.stored else "files"
+    if listed and SOURCES[listed].files:
         return listed
-    return "table" if has_header(place, config) else None
+    if is_list and (not listed or SOURCES[listed].shard) and not looks_like_command(first):
+        listed = format_of(Resolver(place, config).file(first, 1)) or listed
+    if is_list and listed and (SOURCES[listed].shard or SOURCES[listed].files):
+        return listed
+    return "table" if config.columns or has_columns(place, request) else None
+
+
+def _of_file(place: str, request: Request) -> str | None:
+    name = redact(place).lower().removesuffix(".gz")
+    by_name = format_of(place) or _by_suffix(place)
+    if is_command(place) or (by_name and by_name != "fairseq"):
+        return by_name
+    if name.endswith((".scp", ".ark")):
+        return "kaldi_features" if request.stored else "kaldi"
+    if name.endswith(".csv") or (by_name and has_columns(place, request)):
+        return "table"
+    if by_name or name.endswith(LIST_SUFFIXES + _JSON_SUFFIXES):
+        return by_name or _of_text(place, request)
+    with suppress(FeatstatsError):  # it need not be text
+        return _of_text(place, request) if is_url(place) or os.path.isfile(place) else None
+    return None
 
 
 def detect_type(places: list[str], config: SourceConfig, stored: bool, key: str) -> str:
@@ -136,7 +154,7 @@ def detect_type(places: list[str], config: SourceConfig, stored: bool, key: str)
             strong |= _of_folder(place, stored)
             continue
         try:
-            if name := _of_file(place, config, stored):
+            if name := _of_file(place, Request(config, NeededLabels(), stored)):
                 (strong if name != "table" and has_suffix(place, _STRONG_SUFFIXES) else weak).add(name)
         except FeatstatsError:
             if len(one_of_each_suffix) == 1:  # among other files, it may be a mere note

@@ -1,4 +1,4 @@
-"""A manifest line, as every manifest reader yields it."""
+"""One row of any container: where an utterance is, and its labels."""
 
 import math
 from collections import Counter
@@ -19,7 +19,7 @@ class Entry:
 
     id: str
     path: str  # absolute, or a URL, or a `Command`
-    store: str = "audio"  # a row of `stores.STORES`
+    store: str = "audio"  # a row of `stores.opening.STORES`
     key: Any = None  # finds the utterance inside the file; the store says how
     start: float | None = None  # set for a segment, with `end` or `length` unless it runs to the end
     end: float | None = None
@@ -38,6 +38,10 @@ class Entry:
     line: int = 0
     link_target: str | None = None  # where a folder holds a link to the file
     inode: int = 0  # with its device, where listing the file has shown it
+    held: Any = None  # where the row holds the payload: what loads it, or an array's (bytes, type, shape)
+    padding: Any = None  # as `stores.padding.Padding`, where the row has it
+    is_guessed: bool = False  # only its columns' names say what its times mean, so the audio has to bear that out
+    may_be_mixed_down: bool = False  # its channel may only say where a mono clip came from
 
     def set_text(self, text: str | None, path: str, line: int) -> None:
         """From a line of a file of transcripts that was read unchecked."""

@@ -4,20 +4,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from featstats_pl.config.source import SourceConfig
+from featstats_pl.config.source import Columns
 from featstats_pl.sources.archives.parquet import ParquetShard
+from featstats_pl.sources.archives.rows import RowShard
 from featstats_pl.sources.archives.webdataset import ArchiveShard
 from featstats_pl.sources.entry import Entry, Request
-from featstats_pl.sources.manifests import corpora, files, kaldi, lhotse, lhotse_features, nemo
-from featstats_pl.sources.manifests import tables as manifests
+from featstats_pl.sources.manifests import corpora, files, kaldi, lhotse, lhotse_features, nemo, tables
 from featstats_pl.sources.paths import AUDIO_SUFFIXES
-from featstats_pl.sources.rows import mapping as tabular
-from featstats_pl.sources.shard import Shard
+from featstats_pl.sources.rows.delimited import TOKEN_SUFFIXES
+from featstats_pl.sources.stores import padding
 from featstats_pl.sources.stores.segments import PastEnd
 
-_PATHS = ("root", "allow_pipes")
+_PATHS = ("root", "allow_pipes", "columns")
 _AUDIO = (*_PATHS, "sample_rate")
 _ARRAYS = ("key", "feature_axis")
+_TABLES = (*_AUDIO, "column", "subsets", *_ARRAYS)
+_ARRAY_FILES = ("root", "columns", *_ARRAYS)
+_LABELS = ("text", "speaker")
 _SHAR = ("cuts.[0-9]*.jsonl*", "cuts.jsonl*")
 
 
@@ -27,8 +30,10 @@ class SourceType:
 
     manifest: Callable[[str, Request], Iterator[Entry]] | None = None  # each path is listed on its own
     files: Callable[[list[str], Request], Iterator[Entry]] | None = None  # all paths make one listing
-    shard: Callable[[SourceConfig, dict[str, Any]], Shard] | None = None  # each path is one shard
+    shard: type[RowShard] | None = None  # each path is one shard
     options: tuple[str, ...] = ()
+    roles: tuple[str, ...] = tuple(Columns.model_fields)  # that `columns` may give
+    is_local: bool = False  # its paths cannot be URLs
     suffixes: tuple[str, ...] = ()
     stored: bool = False  # features, not audio
     either: bool = False  # features if the config has no front end, and audio if it has
@@ -38,53 +43,63 @@ class SourceType:
     formats: tuple[str, ...] = ()  # written by default
 
 
+def _array_files(kind: files.ArrayKind, **more: Any) -> SourceType:
+    usual = {"files": kind.entries, "options": _ARRAY_FILES, "suffixes": kind.suffixes, "roles": padding.ROLES}
+    return SourceType(**(usual | more), stored=True, is_local=True)
+
+
 SOURCES = {
-    "files": SourceType(files=files.audio_entries, options=(*_AUDIO, "columns"), suffixes=AUDIO_SUFFIXES),
+    "files": SourceType(files=files.audio_entries, options=_AUDIO, suffixes=AUDIO_SUFFIXES),
     "webdataset": SourceType(
-        shard=lambda source, fields: ArchiveShard(source_config=source, **fields),
-        options=(*_PATHS, "column"),
+        shard=ArchiveShard,
+        options=(*_PATHS, "column", *_ARRAYS),
         suffixes=(".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip"),
+        either=True,
     ),
     "parquet": SourceType(
-        shard=lambda source, fields: ParquetShard(source_config=source, **fields),
-        options=("root", "column"),
+        shard=ParquetShard,
+        options=("root", "columns", "column", *_ARRAYS),
         suffixes=(".parquet", ".arrow"),
+        either=True,
     ),
     "table": SourceType(
-        tabular.table_entries,
-        options=(*_AUDIO, "columns", *_ARRAYS),
+        tables.table_entries,
+        options=_TABLES,
+        suffixes=TOKEN_SUFFIXES,
         either=True,
         by_line=True,
-        in_folder=("metadata.csv", "metadata.jsonl"),
+        in_folder=("metadata.csv", "metadata.jsonl", "*.km"),
     ),
-    "caiman": SourceType(manifests.caiman_entries, options=_AUDIO, by_line=True),
+    "caiman": SourceType(tables.caiman_entries, options=_AUDIO, by_line=True),
     "nemo": SourceType(nemo.nemo_entries, options=_AUDIO, by_line=True, in_folder=nemo.TARRED_SET, past_end="cut"),
     "fairseq": SourceType(
-        manifests.fairseq_entries, options=(*_AUDIO, "columns"), suffixes=(".tsv", ".tsv.gz"), either=True, by_line=True
+        tables.fairseq_entries, options=_TABLES, suffixes=(".tsv", ".tsv.gz"), either=True, by_line=True
     ),
     "lhotse": SourceType(
-        lhotse.lhotse_entries, options=(*_PATHS, "key"), by_line=True, in_folder=_SHAR, past_end="pad"
+        lhotse.lhotse_entries, options=(*_PATHS, "key"), roles=_LABELS, by_line=True, in_folder=_SHAR, past_end="pad"
     ),
-    "kaldi": SourceType(kaldi.kaldi_entries, options=_AUDIO, suffixes=("wav.scp",)),
-    "librispeech": SourceType(corpora.librispeech_entries, options=("subsets",)),
-    "tedlium": SourceType(corpora.tedlium_entries, options=("subsets",)),
-    "mustc": SourceType(corpora.mustc_entries, options=("subsets", "pair")),
-    "safetensors": SourceType(
-        files=files.SAFETENSORS.entries,
-        options=("root", *_ARRAYS),
-        suffixes=files.SAFETENSORS.suffixes,
-        stored=True,
-        formats=("safetensors",),
-    ),
-    "npy": SourceType(files=files.npy_entries, options=(*_PATHS, *_ARRAYS), suffixes=files.NPY.suffixes, stored=True),
-    "torch": SourceType(
-        files=files.TORCH.entries, options=("root", *_ARRAYS), suffixes=files.TORCH.suffixes, stored=True
-    ),
-    "hdf5": SourceType(files=files.HDF5.entries, options=("root", *_ARRAYS), suffixes=files.HDF5.suffixes, stored=True),
+    "kaldi": SourceType(kaldi.kaldi_entries, options=_AUDIO, roles=_LABELS, is_local=True, suffixes=("wav.scp",)),
+    "librispeech": SourceType(corpora.librispeech_entries, options=("subsets",), is_local=True),
+    "tedlium": SourceType(corpora.tedlium_entries, options=("subsets",), is_local=True),
+    "mustc": SourceType(corpora.mustc_entries, options=("subsets", "pair"), is_local=True),
+    "safetensors": _array_files(files.SAFETENSORS, formats=("safetensors",)),
+    "npy": _array_files(files.NPY, files=files.npy_entries, options=(*_PATHS, *_ARRAYS)),
+    "torch": _array_files(files.TORCH),
+    "hdf5": _array_files(files.HDF5),
     "kaldi_features": SourceType(
-        kaldi.kaldi_feature_entries, options=(*_PATHS, *_ARRAYS), suffixes=("feats.scp",), stored=True
+        kaldi.kaldi_feature_entries,
+        options=(*_PATHS, *_ARRAYS),
+        roles=(*_LABELS, *padding.ROLES),
+        is_local=True,
+        suffixes=("feats.scp",),
+        stored=True,
     ),
     "lhotse_features": SourceType(
-        lhotse_features.lhotse_feature_entries, options=(*_PATHS, "key"), stored=True, by_line=True, in_folder=_SHAR
+        lhotse_features.lhotse_feature_entries,
+        options=(*_PATHS, "key"),
+        roles=_LABELS,
+        stored=True,
+        by_line=True,
+        in_folder=_SHAR,
     ),
 }

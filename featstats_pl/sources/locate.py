@@ -24,6 +24,7 @@ from featstats_pl.sources.stores.feature_axis import refuse_unclear_axis
 
 _ARROW_CACHE = re.compile(r"/cache-[0-9a-f_of]+\.arrow$")
 _NUMBERED_SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.(?:arrow|parquet)")
+_SHARD_SUFFIXES = tuple(suffix for kind in SOURCES.values() if kind.shard for suffix in kind.suffixes)
 _FOR_EVERY_TYPE = ("path", "type", "name", "weight", "repeat")
 
 
@@ -34,7 +35,7 @@ class Source:
     type: str
     places: list[str]
     stored: bool = False  # features, not audio
-    passed_over: Counter[str] = field(default_factory=Counter)  # in folders of shards
+    passed_over: Counter[str] = field(default_factory=Counter)  # by globs, and in folders of shards
 
     @property
     def kind(self) -> SourceType:
@@ -73,10 +74,12 @@ def _refuse_leftover_shards(files: list[str]) -> None:
 def _shard_files(places: list[str], kind: SourceType, config: SourceConfig, passed_over: Counter[str]) -> list[str]:
     files = []
     for place in places:
-        if os.path.isfile(place) and has_suffix(place, LIST_SUFFIXES):
+        found = [place]
+        if os.path.isdir(place):
+            suffixes = kind.suffixes if any(walk(place, kind.suffixes)) else _SHARD_SUFFIXES  # which may mislead
+            found = list(walk(place, suffixes, None, passed_over))
+        elif has_suffix(place, LIST_SUFFIXES) and not is_command(place):
             found = listed_in(place, config)
-        else:
-            found = list(walk(place, kind.suffixes, None, passed_over)) if os.path.isdir(place) else [place]
         if not found:
             raise FeatstatsError(f"{place} holds no file that ends in {', '.join(kind.suffixes)}.")
         files += found
@@ -101,13 +104,17 @@ def _entries(places: list[str], kind: SourceType, request: Request) -> Iterator[
     elif kind.manifest:
         for place in places:
             yield from kind.manifest(place, request)
+    elif kind.shard:
+        for place in places:
+            shard = kind.shard(name=redact(place), weight=1, place=place, source_config=request.source, stored=True)
+            yield from (row.entry for row in shard.rows(request))
 
 
-def _places(matches: list[str], kind: SourceType, config: SourceConfig) -> list[str]:
+def _places(matches: list[str], kind: SourceType, config: SourceConfig, passed_over: Counter[str]) -> list[str]:
     """Of one path or glob."""
     if not kind.manifest:
         suffixes = data_suffixes(kind.suffixes, config, lambda usual: any(has_suffix(one, usual) for one in matches))
-        return data_among(matches, suffixes)
+        return data_among(matches, suffixes, passed_over)
     places = []
     for place in matches:
         found = manifests_in(place, kind) if kind.in_folder and os.path.isdir(place) else [place]
@@ -123,20 +130,22 @@ def _locate(config: SourceConfig, stored: bool, key: str) -> Source:
     matches = expand(config.path, config, f"{key}.path")
     name = config.type or detect_type([place for found in matches for place in found], config, stored, key)
     kind = SOURCES[name]
-    places = [place for found in matches for place in _places(found, kind, config)]
+    passed_over = Counter[str]()
+    places = [place for found in matches for place in _places(found, kind, config, passed_over)]
     given = config.model_dump(exclude_defaults=True, exclude={"key"} if config.key == DEFAULT_KEY else None)
     for option in given.keys() - {*_FOR_EVERY_TYPE, *kind.options}:
         raise ConfigError(f"{key}.{option}: a {name} source has no such option. It has: {first_few(kind.options, 9)}.")
+    for role in (config.columns.model_dump(exclude_none=True) if config.columns else {}).keys() - set(kind.roles):
+        raise ConfigError(f"{key}.columns.{role}: a {name} source has no such role. It has: {first_few(kind.roles)}.")
     if kind.stored != stored and not kind.either:
         raise (needs_front_end if stored else needs_no_front_end)(f"{key}: a {name} source")
     if config.root and not is_url(config.root) and not os.path.isdir(config.root):
         raise FeatstatsError(f"{key}.root: there is no folder {config.root}.")
     for place in places:
-        fetchable = kind.shard or (not kind.stored and kind.files and has_suffix(place, kind.suffixes))
-        if (is_url(place) or is_command(place)) and not fetchable:
+        runs = kind.shard or (name == "files" and has_suffix(place, kind.suffixes))
+        if (is_url(place) and kind.is_local) or (is_command(place) and not runs):
             raise ConfigError(f"{key}.path: this {name} source must be local, but is {redact(place)}.")
     shown = config.name or first_few(map(redact, config.path), 1)
-    passed_over = Counter[str]()
     if kind.shard:
         places = _shard_files(places, kind, config, passed_over)
     if name == "webdataset" and not config.type:

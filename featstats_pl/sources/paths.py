@@ -27,6 +27,12 @@ AUDIO_SUFFIXES = VIDEO_SUFFIXES + tuple(
 )
 HEADERLESS_SUFFIXES = (".pcm", ".raw")
 LIST_SUFFIXES = (".txt", ".lst", ".list", ".txt.gz", ".lst.gz", ".list.gz")
+_MAGIC = {
+    "webdataset": rb".{257}ustar[\0 ]",
+    "parquet": rb"PAR1[\0-\x1f]|ARROW1\0|\xff{4}..\0\0\x10\0\0\0",
+    "files": rb"fLaC[\0\x80]|RIFF.{4}WAVE|OggS\0|NIST_1A|ID3[\2-\4]",
+    "npy": rb"\x93NUMPY",
+}
 _MOST_BRACES = 64
 _NEMO_BRACES = re.compile(r"_OP_(.+?)_CL_")
 _FILE_SUFFIX = re.compile(r"\.[a-zA-Z]\w{0,11}$")
@@ -34,6 +40,16 @@ _FILE_SUFFIX = re.compile(r"\.[a-zA-Z]\w{0,11}$")
 
 def has_suffix(place: str, suffixes: tuple[str, ...]) -> bool:
     return redact(place).lower().endswith(suffixes)
+
+
+def format_of(place: str) -> str | None:
+    """The source type that a local file's first bytes show, whatever its name."""
+    if not os.path.isfile(place):
+        return None
+    with suppress(OSError), open(place, "rb") as file:
+        head = file.read(512)
+        return next((name for name, magic in _MAGIC.items() if re.match(magic, head, re.DOTALL)), None)
+    return None
 
 
 def is_companion(path: str) -> bool:
@@ -121,14 +137,21 @@ def expand(patterns: list[str], source: SourceConfig | None = None, key: str = "
     return matches
 
 
-def data_among(matches: list[str], suffixes: tuple[str, ...]) -> list[str]:
+def data_among(matches: list[str], suffixes: tuple[str, ...], passed_over: Counter[str] | None = None) -> list[str]:
     """One glob's matches, less notes beside the data (`speech/*`) and what a matched folder holds (`speech/**`)."""
     if len(matches) == 1:
         return matches
     folders = {os.path.normpath(path) for path in matches if os.path.isdir(path)}
     data = [path for path in matches if has_suffix(path, suffixes) or os.path.normpath(path) in folders] or matches
-    _refuse_dead_links(sorted(set(matches).difference(data)))
-    return [path for path in data if not folders or folders.isdisjoint(map(str, PurePath(path).parents))]
+    others = sorted(set(matches).difference(data))
+    _refuse_dead_links(others)
+
+    def outside_folders(paths: list[str]) -> list[str]:
+        return [path for path in paths if not folders or folders.isdisjoint(map(str, PurePath(path).parents))]
+
+    if passed_over is not None:
+        passed_over.update(printable(os.path.splitext(redact(path))[1].lower()) for path in outside_folders(others))
+    return outside_folders(data)
 
 
 def lies_in(path: str, folder: str) -> bool:

@@ -29,7 +29,8 @@ from featstats_pl.sources.stores.opening import Reading
 
 _UNKNOWN_BYTES = 100 << 20
 _WORTH_LISTING = 100  # files in one remote folder
-_READING_OPTIONS = ("column", "feature_axis", "sample_rate")  # they change what is read, and entries do not show them
+# They change what is read, and entries do not show them.
+_READING_OPTIONS = {"column", "columns", "key", "feature_axis", "sample_rate"}
 
 
 class PlannedSource(NamedTuple):
@@ -86,9 +87,18 @@ def _archives(source: Source) -> tuple[list[list[Shard]], list[Reach]]:
     for place, found in zip(source.places, _look_up_all(source.places), strict=True):
         name = printable(redact(place))
         weight = _UNKNOWN_BYTES if found.size is None else max(found.size, 1)
-        known = {"name": name, "key": name, "outline": str(found.size), "weight": weight}
-        shards.append(source.kind.shard(source.config, {**known, "place": place, "listed_stamp": found.stamp}))
-        hashes.append(int(digest(found.identity, source.config.column)[:16], 16))
+        shard: Shard = source.kind.shard(
+            name=name,
+            key=name,
+            outline=str(found.size),
+            weight=weight,
+            place=place,
+            source_config=source.config,
+            listed_stamp=found.stamp,
+            stored=source.stored,
+        )
+        shards.append(shard)
+        hashes.append(int(digest(found.identity, source.config.payload_column)[:16], 16))
     locations, weighed = np.array(hashes, np.uint64), _is_weighed(source)
     if not any(has_suffix(path, LIST_SUFFIXES) for path in source.config.path) and not weighed:  # a list may repeat
         first = np.sort(np.unique(locations, return_index=True)[1])
@@ -136,7 +146,7 @@ def _named_shards(sources: list[PlannedSource]) -> list[Shard]:
     shards, copies = list[Shard](), Counter[str]()
     containers = ((source, members) for source, of_source in sources for members in of_source)
     for number, (source, members) in enumerate(containers):
-        options = [getattr(source.config, name) for name in _READING_OPTIONS]
+        options = source.config.model_dump(include=_READING_OPTIONS)
         for shard in members:
             shard.outline = digest(shard.outline, options, source.kind.past_end)
             key = digest(shard.key, shard.outline)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.fetch import Command, looks_like_command
 from featstats_pl.io.remote import is_url
-from featstats_pl.io.text import lines
+from featstats_pl.io.text import raw_lines
 from featstats_pl.sources.entry import BadLine
 from featstats_pl.sources.paths import is_companion
 
@@ -18,10 +18,16 @@ class Resolver:
     """For one manifest. Without a root it tries the working directory, the manifest's folder and its `subfolders`."""
 
     def __init__(self, manifest: str, source: SourceConfig, subfolders: tuple[str, ...] = ()) -> None:
-        self.manifest, self.source, self.root = manifest, source, source.root
-        here, beside = os.getcwd(), os.path.dirname(os.path.abspath(manifest))
+        self.manifest = manifest
+        self.source = source
+        self.root = source.root
+        self.own_place = manifest if is_url(manifest) else os.path.abspath(manifest)
+        here = os.getcwd()
+        beside = os.path.dirname(self.own_place.partition("?")[0] if is_url(manifest) else self.own_place)
         if self.root:
             bases = [self.root if is_url(self.root) else os.path.abspath(self.root)]
+        elif not os.path.isdir(beside):
+            bases = [beside]
         else:
             bases = [here] if os.path.samefile(here, beside) else [here, beside]
             bases += filter(os.path.isdir, (os.path.join(beside, name) for name in subfolders))
@@ -50,6 +56,14 @@ class Resolver:
     def exists(self, path: str) -> bool:
         return any(os.path.exists(os.path.join(base, os.path.expanduser(path))) for base in self._bases)
 
+    def as_spelled(self, name: str, text: str) -> str:
+        """With the spaces that stand before it in the line `text`, if they are part of a file's name."""
+        if f" {name}" not in text:
+            return name
+        before = text[: text.find(f" {name}") + 1]
+        spaced = before[len(before.rstrip(" ")) :] + name
+        return spaced if self.exists(spaced) else name
+
     def _look_for(self, path: str, line: int) -> None:
         holders = [base for base in self._bases if os.path.exists(base + path)]
         if len(holders) == 1 or (holders and self._base not in holders):
@@ -61,14 +75,15 @@ class Resolver:
         self._checks_left -= bool(holders)
 
 
-def names_in(list_file: str) -> Iterator[tuple[int, str]]:
+def names_in(list_file: str, resolve: Resolver | None = None) -> Iterator[tuple[int, str]]:
     """(line, path as written) for a text list."""
-    for line, path in lines(list_file):
+    for line, text in raw_lines(list_file):
+        path = text.strip()
         path = path[1:-1] if len(path) > 2 and path[0] == path[-1] == '"' else path
-        if not is_companion(path):
-            yield line, path
+        if path and not is_companion(path):
+            yield line, resolve.as_spelled(path, text) if resolve else path
 
 
 def listed_in(list_file: str, source: SourceConfig) -> list[str]:
     resolve = Resolver(list_file, source)
-    return [resolve(path, line) for line, path in names_in(list_file)]
+    return [resolve(path, line) for line, path in names_in(list_file, resolve)]

@@ -1,5 +1,6 @@
 """What every source gives the pipeline."""
 
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ class NeededLabels:
 
 def _label(record: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
     value = first_field(record, names)
-    return value and value.strip()
+    return value and unicodedata.normalize("NFC", value.strip())  # macOS spells an accent as a character of its own
 
 
 def first_field(record: Mapping[str, Any], names: tuple[str, ...]) -> str | None:

@@ -37,9 +37,9 @@ def _safetensors_fields(data: bytes) -> Fields:
 
 def _kaldi_fields(data: bytes) -> Fields:
     from featstats_pl.io.blob import Blob
-    from featstats_pl.sources.stores.kaldi_matrix import read_matrix
+    from featstats_pl.sources.stores.kaldi_matrix import load_matrix
 
-    return {"kaldi matrix": np.concatenate(list(read_matrix(Blob(data), (0, None, None), -1)))}
+    return {"kaldi matrix": load_matrix(Blob(data), (0, None, None))}
 
 
 def _text_fields(text: str) -> Fields:

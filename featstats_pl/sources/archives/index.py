@@ -6,10 +6,10 @@ from itertools import chain
 import numpy as np
 
 from featstats_pl.base.arrays import Array, Int64
-from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.archive import open_archive
 from featstats_pl.io.tar import Location
 from featstats_pl.sources.archives.samples import Contents
+from featstats_pl.sources.entry import Request
 from featstats_pl.sources.paths import is_companion
 
 _LOCATION = np.dtype([("offset", "i8"), ("size", "i8"), ("stored_size", "i8"), ("zip_method", "i4"), ("crc", "u4")])
@@ -47,9 +47,9 @@ class ArchiveIndex:
         return np.where(targets == NOWHERE, 0, self.locations["stored_size"][targets]) + 1
 
 
-def index_of(place: str, source: SourceConfig, shard_name: str) -> ArchiveIndex | None:
+def index_of(place: str, request: Request, shard_name: str) -> ArchiveIndex | None:
     """Reads only headers. None for a stream; raises `BadItem` for damage."""
-    contents, locations = Contents(source), []
+    contents, locations = Contents(request), []
     with open_archive(place) as archive:
         if not archive.random_access:
             return None

@@ -1,75 +1,75 @@
-"""Hugging Face audio data sets: Parquet or Arrow files with a column of encoded audio, paths or samples."""
+"""Parquet and Arrow files, whose column holds encoded audio, samples, arrays or paths."""
 
 import json
-import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
+from itertools import chain, pairwise
 from typing import IO, Any
 
 import numpy as np
 
-from featstats_pl.audio.decode import open_audio
 from featstats_pl.audio.stream import Audio, block_rows
 from featstats_pl.base import limits
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem, ConfigError, Unreadable
-from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.io.blob import Blob
-from featstats_pl.io.fetch import fetch, open_place
-from featstats_pl.io.remote import is_url
+from featstats_pl.io.fetch import open_place
 from featstats_pl.io.stretches import CHANGED, cut, is_local_file, is_worth_cutting, local_version
-from featstats_pl.sources.rows.row_groups import RowFile, RowGroups, arrow, open_rows
-from featstats_pl.sources.shard import SPEAKER_FIELDS, TEXT_FIELDS, FileShard, Item, NeededLabels, first_field
+from featstats_pl.sources.addresses import needs_front_end
+from featstats_pl.sources.archives.rows import HeldRow, RowShard
+from featstats_pl.sources.entry import Entry, Request
+from featstats_pl.sources.rows.json_records import Record
+from featstats_pl.sources.rows.mapping import RowMapping
+from featstats_pl.sources.rows.roles import ABSENT, Dialect, Roles, column_name, payload_names
+from featstats_pl.sources.rows.row_groups import RowFile, RowGroups, arrow, as_array, naming_damage, open_rows
+from featstats_pl.sources.shard import TEXT_FIELDS, first_field
+from featstats_pl.sources.stores.padding import padding_names
 from featstats_pl.sources.stores.sidecars import decoded
 
+# The payload is found by its type, and no path is a command.
+PARQUET = Dialect({"audio": (), "id": ("id",), "text": TEXT_FIELDS}, runs_commands=False)
 _RATE_FIELDS = ("sampling_rate", "sample_rate", "sr")
 _MOST_CHANNELS = 64
 
 
-@contextmanager
-def _naming_damage() -> Iterator[None]:
-    try:
-        yield
-    except (arrow().ArrowException, OSError, UnicodeError) as error:
-        raise BadItem(f"truncated, damaged or not Parquet or Arrow ({str(error).strip()})") from None
-
-
-def _parts(cell: Any) -> dict[str, Any]:
-    """A cell's `bytes`, `path`, `array` and rate, as far as it has them. `array` stays an Arrow array."""
+def _parts(cell: Any) -> Record:
+    """A cell's `bytes`, `path`, `array` and other fields, as far as it has them. `array` stays an Arrow scalar."""
     if not cell.is_valid:
         return {}
     if isinstance(cell, arrow().StructScalar):
         named = {name: part for name, part in cell.items() if part.is_valid}
     else:
-        named = {"array" if hasattr(cell, "values") else "path" if "string" in str(cell.type) else "bytes": cell}
-    return {name: getattr(part, "values", None) if name == "array" else part.as_py() for name, part in named.items()}
+        named = {{"text": "path", "bytes": "bytes"}.get(_kind(str(cell.type)), "array"): cell}
+    return {name: part if name == "array" else part.as_py() for name, part in named.items()}
 
 
-def _samples(values: Any) -> Array:
-    """[samples, channels], from a list or a list of lists. The shorter axis is the channels."""
-    if "list" not in str(values.type):
-        samples = values.to_numpy(zero_copy_only=False)[:, None]
-    elif values.null_count or len(set(arrow("pyarrow.compute").list_value_length(values).to_pylist())) != 1:
-        raise BadItem("its array's channels differ in length")
-    else:
-        samples = values.flatten().to_numpy(zero_copy_only=False).reshape(len(values), -1)
-        samples = samples.T if len(samples) < samples.shape[1] else samples
-    if samples.dtype.kind not in "fi" or samples.dtype.itemsize < 2 or not 0 < samples.shape[1] <= _MOST_CHANNELS:
-        raise BadItem(f"its array holds {samples.dtype} of shape {list(samples.shape)}, not sound")
-    converted: Array = np.array(samples, np.float32 if samples.dtype.kind == "f" else np.int16, order="C")
-    if samples.dtype.kind == "i" and not np.array_equal(converted, samples):
-        raise BadItem("its array holds integers beyond 16 bits, whose full scale is not known")
-    return converted
+def _kind(arrow_type: str) -> str:
+    """What a column of that type could hold."""
+    if arrow_type.startswith("struct"):
+        return (
+            "bytes" if "binary" in arrow_type else "object" if "array:" in arrow_type or "path:" in arrow_type else ""
+        )
+    if "list<" in arrow_type or arrow_type.startswith("extension"):
+        return "" if "string" in arrow_type or "binary" in arrow_type or "struct" in arrow_type else "numbers"
+    return "bytes" if "binary" in arrow_type else "text" if "string" in arrow_type else ""
 
 
-def _decoded_audio(values: Any, rate: Any) -> Audio:
+def _decoded_audio(cell: Any, rate: Any) -> Audio:
+    """From a list of samples, or a list of lists, where the shorter axis is the channels."""
     if rate is None:
         raise BadItem(f"its row holds samples, but none of {', '.join(_RATE_FIELDS)}")
     if not isinstance(rate, int | float) or rate % 1 or int(rate) not in limits.SAMPLE_RATES:
         raise BadItem(f"its row gives a sampling rate of {rate!r}")
-    samples = _samples(values)
+    given = as_array(cell)
+    given = given[:, None] if given.ndim == 1 else given.T if given.shape[0] < given.shape[1] else given
+    is_sound = given.dtype.kind in "fi" and given.dtype.itemsize > 1 and given.ndim == 2
+    if not is_sound or not 0 < given.shape[1] <= _MOST_CHANNELS:
+        raise BadItem(f"its array holds {given.dtype} of shape {list(given.shape)}, not sound")
+    samples: Array = np.array(given, np.float32 if given.dtype.kind == "f" else np.int16, order="C")
+    if given.dtype.kind == "i" and not np.array_equal(samples, given):
+        raise BadItem("its array holds integers beyond 16 bits, whose full scale is not known")
     step = block_rows(samples.shape[1])
 
     def blocks_from(first: int) -> Iterator[Array]:
@@ -85,86 +85,66 @@ def _declared_rate(schema: Any, column: str) -> Any:
     return None
 
 
-def _transcript(row: dict[str, Any]) -> tuple[str | None, str | None]:
-    """(the text, why it cannot be read)."""
-    found = next((row[name] for name in TEXT_FIELDS if row.get(name) is not None), None)
-    if not isinstance(found, bytes):
-        return None if found is None else str(found), None
-    try:
-        return decoded(found), None
-    except UnicodeError:
-        return None, "its transcript is not UTF-8 or UTF-16 text"
-
-
-@dataclass
-class _Cell:
-    """One row's audio: its bytes, its samples, or a path that starts at `folder`."""
-
-    parts: dict[str, Any]
-    rate: Any
-    folder: str
-    problem: str | None = None  # makes it a bad item
-
-    @property
-    def _is_decoded(self) -> bool:
-        return not isinstance(self.parts.get("bytes"), bytes) and self.parts.get("array") is not None
-
-    @property
-    def names_a_file(self) -> bool:
-        return not isinstance(self.parts.get("bytes"), bytes) and not self._is_decoded
-
-    @cached_property
-    def _encoded(self) -> Blob:
-        if not self.names_a_file:
-            return Blob(self.parts["bytes"])
-        path = self.parts.get("path")
-        if not path or not isinstance(path, str) or "\0" in path:
-            raise BadItem("its row holds no audio")
-        return fetch(path if is_url(path) else os.path.join(self.folder, path))
-
-    @cached_property
-    def _decoded(self) -> Audio:
-        return _decoded_audio(self.parts["array"], self.rate)
-
-    def open(self) -> Audio:
-        if self.problem:
-            raise BadItem(self.problem)
-        return self._decoded if self._is_decoded else open_audio(self._encoded)
-
-    def digest(self) -> bytes:
-        if not self._is_decoded:
-            return self._encoded.digest()
-        blocks = (Blob(block.tobytes()).digest() for block in self._decoded.blocks())
-        return b"".join([str(self.rate).encode(), *blocks])
+def _entry(mapping: RowMapping, position: int, row: Record, parts: Record, roles: Roles) -> Entry:
+    """`parts` are those of the payload's cell."""
+    stored = mapping.request.stored
+    entry = Entry(first_field(parts, ("path",)) or f"row {position}", mapping.path, line=position)
+    if isinstance(parts.get("bytes"), bytes):
+        entry.held = partial(Blob, parts["bytes"])
+        if stored:
+            entry.store = "array"
+            entry.key = mapping.request.source.key
+    elif "array" in parts and stored:
+        entry.store = "values"
+        entry.held = partial(as_array, parts["array"])
+    elif "array" in parts:
+        rate = next((row[name] for name in (*_RATE_FIELDS, ABSENT + "rate") if row.get(name) is not None), None)
+        entry.store = "samples"
+        entry.held = partial(_decoded_audio, parts["array"], rate)
+    elif isinstance(parts.get("path"), str) and parts["path"].strip() and "\0" not in parts["path"]:
+        entry = mapping.pointer(position, parts, roles._replace(audio="path"))
+    else:
+        entry.problem = f"its row holds no {'array' if stored else 'audio'}"
+    text_column = next((name for name in roles.text if row.get(name) is not None), ABSENT)
+    if isinstance(row.get(text_column), bytes):
+        try:
+            row[text_column] = decoded(row[text_column])
+        except UnicodeError:
+            row[text_column] = None
+            entry.problem = "its transcript is not UTF-8 or UTF-16 text"
+    return mapping.described(entry, row, roles)
 
 
 @dataclass(eq=False, kw_only=True)
-class ParquetShard(FileShard):
+class ParquetShard(RowShard):
     _index: tuple[str, RowGroups | None] | None = field(default=None, init=False, repr=False)  # with the file's version
 
-    def _audio_column(self, schema: Any) -> str:
-        types = {field.name: str(field.type) for field in schema}
-        encoded = [name for name, kind in types.items() if "binary" in kind and "list" not in kind]
-        others = [
-            name for name, kind in types.items() if kind.startswith("struct") and ("array:" in kind or "path:" in kind)
-        ]
-        likely = encoded or others
-        column = self.source_config.column or (likely[0] if len(likely) == 1 else "audio")
-        kind = types.get(column, "")
-        if column not in (*encoded, *others) and not kind.removeprefix("large_").startswith(
-            ("string", "list", "fixed_size_list")
-        ):
+    def _payload_column(self, schema: Any, request: Request) -> str:
+        kinds = {field.name: _kind(str(field.type)) for field in schema}
+        for name in padding_names(request.source.columns):
+            kinds.pop(name, None)
+        usual = [name for wish in payload_names(request) for name in kinds if column_name(name) == wish and kinds[name]]
+        encoded = [name for name in kinds if kinds[name] == "bytes" and name not in TEXT_FIELDS]
+        likely = encoded or [name for name in kinds if kinds[name] == "object"]
+        given = request.source.payload_column
+        if given:
+            likely = (
+                [given] if kinds.get(given) else usual if not given.isdigit() else schema.names[int(given) - 1 :][:1]
+            )
+        elif self.stored and any("struct" in str(schema.field(name).type) for name in likely):
+            raise needs_front_end(self.name)
+        elif self.stored:
+            likely = [name for name in kinds if kinds[name] in ("numbers", "bytes")] or usual[:1]
+        elif len(likely) != 1:
+            likely = ["audio"] if "audio" in usual else likely or usual[:1]
+        if len(likely) != 1:
+            what = "arrays" if self.stored else "audio"
+            problem = f"has no column '{given}' of" if given else "does not show which column holds the"
             raise ConfigError(
-                f"{self.name} has no column '{column}' of audio. Set the source's column. "
+                f"{self.name} {problem} {what}. Set the source's column. "
                 f"Likely columns: {', '.join(likely) or 'none'}. All columns: {', '.join(schema.names)}."
             )
-        starts = types.keys() & {"start", "offset", "start_time", "begin_time"}
-        if kind.endswith("string") and starts:
-            raise ConfigError(
-                f"{self.name} names files, and has a column {min(starts)} that may choose part of each. Segments are "
-                "read from CSV or JSON, so save it as one of those. To read whole files, drop that column."
-            )
-        return column
+        return str(likely[0])
 
     def _groups(self, file: IO[bytes]) -> RowGroups | None:
         """Of a local file. Mapping it lets Arrow count rows without reading them."""
@@ -178,7 +158,7 @@ class ParquetShard(FileShard):
 
     def stretches(self) -> list[tuple[range, float]]:
         if is_worth_cutting(self.place, self.weight):
-            with suppress(BadItem), open_place(self.place) as file, _naming_damage():
+            with suppress(BadItem), open_place(self.place) as file, naming_damage():
                 return cut(groups.rows, groups.sizes) if (groups := self._groups(file)) else []
         return []
 
@@ -202,37 +182,32 @@ class ParquetShard(FileShard):
             if first != ends[number]:
                 raise BadItem("damaged: a group does not hold the rows that its footer gives")
 
-    def items(self, wanted: NeededLabels, positions: Collection[int] | None = None) -> Iterator[Item]:
+    def _rows(self, request: Request, positions: Collection[int] | None) -> Iterator[HeldRow]:
         chosen = None if positions is None else set(positions)
-        folder = self.source_config.root or os.path.dirname(self.place)
-        with open_place(self.place) as file, _naming_damage():
+        in_order = None if chosen is None else np.array(sorted(chosen), np.int64)
+        mapping = RowMapping(self.place, request, PARQUET)
+        with open_place(self.place) as file, naming_damage():
             rows = open_rows(file)
-            column = self._audio_column(rows.schema)
-            declared_rate = _declared_rate(rows.schema, column)
-            known = {"id", wanted.field, *wanted.fields, *TEXT_FIELDS, *SPEAKER_FIELDS, *_RATE_FIELDS}
-            labels = [name for name in rows.schema.names if name in known and name != column]
-            in_order = None if chosen is None else np.array(sorted(chosen), np.int64)
+            column = self._payload_column(rows.schema, request)
+            cell_type = rows.schema.field(column).type
+            inner = [part.name for part in cell_type] if arrow().types.is_struct(cell_type) else []
+            roles = mapping.roles(tuple(dict.fromkeys(rows.schema.names + inner)), True)
+            needed = {*roles.columns, *_RATE_FIELDS, *(padding_names(request.source.columns) if self.stored else ())}
+            labels = [name for name in rows.schema.names if name in needed and name != column]
+            declared = {ABSENT + "rate": _declared_rate(rows.schema, column)}
             for first, batch, progress in self._batches(file, rows, [column, *labels], in_order):
-                cells, values = batch.column(column), {name: batch.column(name).to_pylist() for name in labels}
-                for position in range(first, first + len(batch)):
-                    if chosen is not None and position not in chosen:
-                        continue
-                    parts = _parts(cells[position - first])
-                    row = {name: values[name][position - first] for name in labels}
-                    rates = (record.get(name) for record in (parts, row) for name in _RATE_FIELDS)
-                    rate = next((rate for rate in rates if rate is not None), declared_rate)
-                    cell = _Cell(parts, rate, folder)
-                    text, cell.problem = _transcript(row)
-                    yield Item(
-                        position,
-                        redact(first_field(row, ("id",)) or first_field(parts, ("path",)) or f"row {position}"),
-                        f"{self.name}, row {position}",
-                        cell.open,
-                        progress,
-                        text,
-                        None if text is None else len(text),
-                        wanted.group_in(row),
-                        fields=wanted.fields_in(row),
-                        audio_digest=cell.digest,
-                        lies_outside=cell.names_a_file,
-                    )
+                cells = batch.column(column)
+                values = {name: batch.column(name).to_pylist() for name in labels}
+                for at, position in enumerate(range(first, first + len(batch))):
+                    if chosen is None or position in chosen:
+                        parts = _parts(cells[at])
+                        row = declared | {name: values[name][at] for name in labels} | parts
+                        yield HeldRow(
+                            _entry(mapping, position, row, parts, roles), position, f"row {position}", progress
+                        )
+
+    def rows(self, request: Request, positions: Collection[int] | None = None) -> Iterator[HeldRow]:
+        """Each knows the next, so that a recording is decoded once for segments that follow one another."""
+        for row, following in pairwise(chain(self._rows(request, positions), [None])):
+            assert row is not None
+            yield row._replace(following=following.entry) if following and not row.entry.held else row

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from featstats_pl.base.errors import BadItem, ConfigError, first_few
-from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.tar import MOST_LINK_HOPS, Member
 from featstats_pl.io.text import printable
+from featstats_pl.sources.addresses import ARRAY_SUFFIXES, needs_front_end
+from featstats_pl.sources.entry import Request
 from featstats_pl.sources.paths import AUDIO_SUFFIXES
+from featstats_pl.sources.stores.padding import MASK_NAMES
 
 SIDECAR_SUFFIXES = (".txt", ".json")  # in order of preference
 _ROLE = re.compile(r"[A-Za-z][A-Za-z_-]{0,19}\d{0,2}")  # `clean` or `s1`, and not the end of a key that holds dots
@@ -33,22 +35,28 @@ def _sample(key: str) -> str:
     return [key, *_shorter_keys(key)][-1]
 
 
-def utterance_key(name: str, column: str | None) -> str | None:
-    """None unless the member is audio that `column` picks: `clean.flac`, `clean` and `flac` all pick a.clean.flac."""
+def utterance_key(name: str, column: str | None, suffixes: tuple[str, ...]) -> str | None:
+    """None unless `column` picks the member: `clean.flac`, `clean` and `flac` all pick a.clean.flac."""
     key, suffix = split_suffix(name)
     if column is None or column == _EVERY_MEMBER:
-        return key if suffix in AUDIO_SUFFIXES else None
+        return key if suffix in suffixes else None
     ending = "." + column.lower().lstrip(".").removesuffix(_WHERE_PRESENT)
     if suffix not in SIDECAR_SUFFIXES and name.lower().endswith(ending):
         return name[: -len(ending)]
-    return key[: -len(ending)] if suffix in AUDIO_SUFFIXES and key.lower().endswith(ending) else None
+    return key[: -len(ending)] if suffix in suffixes and key.lower().endswith(ending) else None
+
+
+def payload_suffixes(request: Request) -> tuple[str, ...]:
+    return ARRAY_SUFFIXES if request.stored else AUDIO_SUFFIXES
 
 
 class Contents:
     """A shard's members so far. They are known by their number, since joined shards may repeat a name."""
 
-    def __init__(self, source: SourceConfig) -> None:
-        self.source = source
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.column = request.source.payload_column
+        self.suffixes = payload_suffixes(request)
         self.names: list[str] = []
         self.utterances: dict[int, int] = {}  # a member's number: how many before it had its name
         self._repeats: Counter[str] = Counter()
@@ -64,7 +72,14 @@ class Contents:
             self._links[number] = member.link
         if (parts := split_suffix(name))[1] in SIDECAR_SUFFIXES:
             self._sidecars[parts].append(number)
-        elif utterance_key(name, self.source.column) is not None:
+        elif self.request.stored and not self.column and parts[1] in AUDIO_SUFFIXES:
+            raise needs_front_end(f"The archive of {name}")
+        elif self.request.stored and not self.request.source.columns and parts[0].rpartition(".")[2] in MASK_NAMES:
+            raise ConfigError(
+                f"{printable(name)} may mark padding, and is not read. Put each mask in the sample's .json, or in one "
+                ".npz with its array. To count every frame, set the source's columns: {mask: none}."
+            )
+        elif utterance_key(name, self.column, self.suffixes) is not None:
             self.utterances[number] = self._repeats[name]
             self._repeats[name] += 1
         return number
@@ -92,7 +107,7 @@ class Contents:
 
     @cached_property
     def _audio_keys(self) -> Counter[str]:
-        return Counter(key for key, suffix in map(split_suffix, self.names) if suffix in AUDIO_SUFFIXES)
+        return Counter(key for key, suffix in map(split_suffix, self.names) if suffix in self.suffixes)
 
     @cached_property
     def _keys_in_sample(self) -> Counter[str]:
@@ -112,7 +127,7 @@ class Contents:
     def sidecars(self, number: int) -> list[int]:
         """All that may label this utterance, best first. Only once every member has been added."""
         name = self.names[number]
-        key, sample = split_suffix(name)[0], utterance_key(name, self.source.column) or ""
+        key, sample = split_suffix(name)[0], utterance_key(name, self.column, self.suffixes) or ""
         if self._keys_in_sample[_sample(key)] == 1:
             sample = _sample(key)
         keys = [key, *_shorter_keys(key), *self._longer_keys.get(key, ()), *self._longer_keys.get(sample, ())]
@@ -141,12 +156,13 @@ class Contents:
             samples[sample].append(name[len(sample) + 1 :])
         for sample, members in samples.items():
             if len(members) > 1:
-                problem = f"{shard_name}: the sample {sample} has several audio members ({first_few(members)})."
+                what = "array" if self.request.stored else "audio"
+                problem = f"{shard_name}: the sample {sample} has several {what} members ({first_few(members)})."
                 remedy = f"Set the source's column to the one that the model gets, as in column: {members[0]}"
                 raise ConfigError(printable(f'{problem} {remedy}, or to "{_EVERY_MEMBER}" to count each.'))
 
     def _refuse_samples_without(self, column: str, shard_name: str) -> None:
-        picked = {utterance_key(name, column) for name in self._repeats}
+        picked = {utterance_key(name, column, self.suffixes) for name in self._repeats}
         lacking = [key for key in self._audio_keys if picked.isdisjoint([key, *_shorter_keys(key)])]
         if lacking:
             problem = f"{shard_name}: column {column} leaves out the audio of samples without it: {first_few(lacking)}."
@@ -156,15 +172,17 @@ class Contents:
     def check(self, shard_name: str) -> None:
         """Once every member has been added: raises unless each sample with audio gives one utterance."""
         if self.names and not self.utterances:
-            audio = [name for name in self.names if split_suffix(name)[1] in AUDIO_SUFFIXES]
+            audio = [name for name in self.names if split_suffix(name)[1] in self.suffixes]
             if endings := {printable(name[len(_sample(name)) + 1 :]): None for name in audio}:
                 raise ConfigError(
-                    f"{shard_name} has no member that ends in .{self.source.column}. "
+                    f"{shard_name} has no member that ends in .{self.column}. "
                     f"Set the source's column to one of: {first_few(endings)}."
                 )
             suffixes = dict.fromkeys(split_suffix(name)[1] for name in self.names)
-            raise BadItem(f"it holds no audio, only members that end in {first_few(suffixes)}")
-        column = self.source.column
+            what = "arrays" if self.request.stored else "audio"
+            hint = " (for stored features, leave frontend out)" if suffixes.keys() & set(ARRAY_SUFFIXES) else ""
+            raise BadItem(f"it holds no {what}, only members that end in {first_few(suffixes)}{hint}")
+        column = self.column
         if column != _EVERY_MEMBER:
             self._refuse_several_in_a_sample(shard_name)
             if column and not column.endswith(_WHERE_PRESENT):

@@ -1,4 +1,4 @@
-"""WebDataset shards. One audio member is one utterance; its transcript may lie anywhere in the shard."""
+"""WebDataset shards. One member of audio or an array is one utterance; its labels may lie anywhere in the shard."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
@@ -9,20 +9,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featstats_pl.audio.decode import open_audio
-from featstats_pl.base.errors import BadItem, Unreadable
+from featstats_pl.base.errors import BadItem, ConfigError, Unreadable
 from featstats_pl.base.redaction.secrets import redact
-from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.archive import Archive, load_at, open_archive
 from featstats_pl.io.blob import Blob
 from featstats_pl.io.fetch import open_place
 from featstats_pl.io.stretches import CHANGED, cut, is_local_file, is_worth_cutting, local_version
 from featstats_pl.io.tar import Member
+from featstats_pl.io.text import printable
 from featstats_pl.sources.archives.index import NOWHERE, ArchiveIndex, index_of
 from featstats_pl.sources.archives.labels import Labels, combined, read_labels
-from featstats_pl.sources.archives.samples import SIDECAR_SUFFIXES, Contents, split_suffix, utterance_key
+from featstats_pl.sources.archives.rows import HeldRow, RowShard
+from featstats_pl.sources.archives.samples import (
+    SIDECAR_SUFFIXES,
+    Contents,
+    payload_suffixes,
+    split_suffix,
+    utterance_key,
+)
+from featstats_pl.sources.entry import Entry, Request
 from featstats_pl.sources.paths import is_companion
-from featstats_pl.sources.shard import FileShard, Item, NeededLabels
+from featstats_pl.sources.rows.mapping import RowMapping
+from featstats_pl.sources.rows.roles import Dialect
+from featstats_pl.sources.shard import TEXT_FIELDS, NeededLabels
+
+ARCHIVE = Dialect({"audio": (), "id": (), "text": TEXT_FIELDS})
 
 # Audio from a stream waits in memory for its labels. Past this, one more pass over the shard collects them all.
 MOST_WAITING_BYTES = 64 << 20
@@ -48,21 +59,27 @@ def _members(archive: Archive) -> Iterator[Member]:
 class _Seen:
     """The members that a pass over the shard has come to, and what its sidecars say."""
 
-    def __init__(self, source: SourceConfig, wanted: NeededLabels, random_access: bool) -> None:
-        self.contents, self.wanted, self.random_access = Contents(source), wanted, random_access
+    def __init__(self, mapping: RowMapping, random_access: bool) -> None:
+        self.contents = Contents(mapping.request)
+        self.mapping = mapping
+        self.random_access = random_access
         self.complete = False
         self._sidecars: dict[int, Labels | Callable[[], Labels]] = {}
 
     def add(self, member: Member) -> None:
         number = self.contents.add(member)
         if not member.link and split_suffix(member.name)[1] in SIDECAR_SUFFIXES:
-            read = partial(read_labels, member.name, member.size, member.load, self.wanted)
+            read = partial(read_labels, member.name, member.size, member.load, self.mapping)
             self._sidecars[number] = read if self.random_access else read()
 
     def labels(self, number: int) -> Labels:
         members = self.contents.sidecars(number) if self.complete else self.contents.own_sidecars(number)
-        found = (self._sidecars[member] for member in members if member in self._sidecars)
-        return combined((one if isinstance(one, Labels) else one() for one in found), self.wanted)
+        found = []
+        for member in filter(self._sidecars.__contains__, members):
+            sidecar = self._sidecars[member]
+            self._sidecars[member] = sidecar = sidecar if isinstance(sidecar, Labels) else sidecar()
+            found.append(sidecar)
+        return combined(found, self.mapping)
 
     def final_labels(self, number: int) -> Labels | None:
         """None while a member that is still to come may matter."""
@@ -72,11 +89,34 @@ class _Seen:
             own = self.contents.own_sidecars(number)
             if not own or split_suffix(self.contents.names[own[0]])[1] != ".txt":
                 return None
-        return labels if (labels := self.labels(number)).is_settled(self.wanted) else None
+        return labels if (labels := self.labels(number)).is_settled(self.mapping) else None
+
+    def confirm(self, number: int, early: Labels) -> None:
+        """Once all is seen: raises if an utterance that was already given should have been read otherwise."""
+        final = self.labels(number)
+        if final.problem:
+            raise BadItem(f"{final.problem}, and lies too far after its audio for that alone to be left out")
+        if final.row != early.row and final.choice(self.mapping) != early.choice(self.mapping):
+            raise ConfigError(
+                f"{self.mapping.path}: a .json far after {printable(self.contents.names[number])} chooses part of it. "
+                "Name its times or its mask in the source's columns, or pack each sample's members together."
+            )
+
+
+def _row(member: _AudioMember, labels: Labels, mapping: RowMapping) -> HeldRow:
+    request = mapping.request
+    name = utterance_key(member.name, request.source.payload_column, payload_suffixes(request)) or ""
+    entry = Entry(name, mapping.path, problem=labels.problem, held=member.load, line=member.position + 1)
+    if request.stored:
+        entry.store = "array"
+        entry.key = request.source.key
+    mapping.described(entry, labels.row, mapping.roles(tuple(labels.row), member.position == 0 and not labels.problem))
+    entry.text = labels.text if request.wanted.any_text else None
+    return HeldRow(entry, member.position, f"member {redact(member.name)}", member.progress)
 
 
 @dataclass(eq=False, kw_only=True)
-class ArchiveShard(FileShard):
+class ArchiveShard(RowShard):
     _index: ArchiveIndex | None = field(default=None, init=False, repr=False)
 
     def stretches(self) -> list[tuple[range, float]]:
@@ -84,34 +124,37 @@ class ArchiveShard(FileShard):
             self._index = _recent_index(self)
         return cut(np.ones(len(self._index.utterances), np.int64), self._index.sizes()) if self._index else []
 
-    def items(self, wanted: NeededLabels, positions: Collection[int] | None = None) -> Iterator[Item]:
+    def rows(self, request: Request, positions: Collection[int] | None = None) -> Iterator[HeldRow]:
+        mapping = RowMapping(self.name, request, ARCHIVE)
         if positions is not None and (index := self._index or _recent_index(self)):
-            return self._seek(index, wanted, sorted({one for one in positions if one < len(index.utterances)}))
-        return self._walk(wanted, None if positions is None else set(positions))
+            return self._seek(index, mapping, sorted({one for one in positions if one < len(index.utterances)}))
+        return self._walk(mapping, None if positions is None else set(positions))
 
-    def _seek(self, index: ArchiveIndex, wanted: NeededLabels, positions: list[int]) -> Iterator[Item]:
+    def _seek(self, index: ArchiveIndex, mapping: RowMapping, positions: list[int]) -> Iterator[HeldRow]:
         with open_place(self.place) as file:
 
             def loader(member: int) -> Callable[[], Blob]:
                 return _dead_link if member == NOWHERE else partial(load_at, file, index.location(member))
 
             def labels_in(member: int) -> Labels:
-                return read_labels(index.name(member), index.location(member).size, loader(member), wanted)
+                return read_labels(index.name(member), index.location(member).size, loader(member), mapping)
 
             if local_version(file.fileno()) != index.version:
                 raise Unreadable(CHANGED)
             for done, position in enumerate(positions, 1):
                 member, target = index.utterances[position].tolist()
                 audio = _AudioMember(position, index.name(member), loader(target), done / len(positions))
-                yield self._item(audio, combined(map(labels_in, index.sidecars_of(position)), wanted), wanted)
+                yield _row(audio, combined(map(labels_in, index.sidecars_of(position)), mapping), mapping)
 
-    def _walk(self, wanted: NeededLabels, chosen: set[int] | None) -> Iterator[Item]:
+    def _walk(self, mapping: RowMapping, chosen: set[int] | None) -> Iterator[HeldRow]:
+        wanted = mapping.request.wanted
+        needs_labels = wanted.any_text or wanted.field or wanted.fields or self.stored or self.source_config.columns
         waiting: deque[_AudioMember] = deque()
         linked: list[_AudioMember] = []
-        passed_early: list[int] = []  # from a stream, as sound, before all sidecars were seen
+        passed_early: list[tuple[int, Labels]] = []  # as sound, before all sidecars were seen
         position = held = 0
         with open_archive(self.place) as archive:
-            seen = _Seen(self.source_config, wanted, archive.random_access)
+            seen = _Seen(mapping, archive.random_access)
             for number, member in enumerate(_members(archive)):
                 if not seen.complete:
                     seen.add(member)
@@ -127,21 +170,21 @@ class ArchiveShard(FileShard):
                     labels = seen.final_labels(waiting[0].number)
                     if labels is None and held - waiting[-1].bytes_held <= MOST_WAITING_BYTES:
                         break
-                    if labels is None and (wanted.any_text or wanted.field or wanted.fields):
-                        seen = self._all_seen(wanted, archive)
+                    if labels is None and needs_labels:
+                        seen = self._all_seen(mapping, archive)
                     labels = labels or seen.labels(waiting[0].number)  # no second pass only to look for damage
-                    if not (seen.complete or archive.random_access or labels.problem):
-                        passed_early.append(waiting[0].number)
+                    if not (seen.complete or labels.problem):
+                        passed_early.append((waiting[0].number, labels))
                     held -= waiting[0].bytes_held
-                    yield self._item(waiting.popleft(), labels, wanted)
+                    yield _row(waiting.popleft(), labels, mapping)
             seen.complete = True
             seen.contents.check(self.name)
-            if problem := next(filter(None, (seen.labels(number).problem for number in passed_early)), None):
-                raise BadItem(f"{problem}, and lies too far after its audio for that alone to be left out")
+            for number, labels in passed_early:
+                seen.confirm(number, labels)
             while waiting:
-                yield self._item(waiting[0], seen.labels(waiting.popleft().number), wanted)
+                yield _row(waiting[0], seen.labels(waiting.popleft().number), mapping)
             for audio in self._followed(linked, seen.contents, archive):
-                yield self._item(audio, seen.labels(audio.number), wanted)
+                yield _row(audio, seen.labels(audio.number), mapping)
 
     def _hold(self, position: int, number: int, member: Member, archive: Archive) -> _AudioMember:
         progress = min(1.0, archive.offset() / self.weight)
@@ -157,8 +200,8 @@ class ArchiveShard(FileShard):
                 raise Unreadable(CHANGED)
             yield archive
 
-    def _all_seen(self, wanted: NeededLabels, first: Archive) -> _Seen:
-        seen = _Seen(self.source_config, wanted, random_access=False)
+    def _all_seen(self, mapping: RowMapping, first: Archive) -> _Seen:
+        seen = _Seen(mapping, random_access=False)
         with self._opened_again(first) as archive:
             for member in _members(archive):
                 seen.add(member)
@@ -178,35 +221,11 @@ class ArchiveShard(FileShard):
                         load = self._hold(0, number, member, archive).load
                         yield from (audio._replace(load=load) for audio in by_target[number])
 
-    def _item(self, audio: _AudioMember, labels: Labels, wanted: NeededLabels) -> Item:
-        loaded: list[Blob] = []
-
-        def blob() -> Blob:
-            if labels.problem:
-                raise BadItem(labels.problem)
-            if not loaded:
-                loaded.append(audio.load())
-            return loaded[0]
-
-        text = labels.text if wanted.any_text else None
-        return Item(
-            audio.position,
-            redact(utterance_key(audio.name, self.source_config.column) or ""),
-            f"{self.name}, member {redact(audio.name)}",
-            lambda: open_audio(blob()),
-            audio.progress,
-            text,
-            None if text is None else len(text),
-            labels.group,
-            fields=labels.fields,
-            audio_digest=lambda: blob().digest(),
-        )
-
 
 @lru_cache(maxsize=8)  # training comes to every shard, and their indexes together could fill a worker
 def _recent_index(shard: ArchiveShard) -> ArchiveIndex | None:
     """None if it has to be read from its start, which also names any damage."""
     with suppress(BadItem):
         if is_local_file(shard.place):
-            return index_of(shard.place, shard.source_config, shard.name)
+            return index_of(shard.place, Request(shard.source_config, NeededLabels(), shard.stored), shard.name)
     return None

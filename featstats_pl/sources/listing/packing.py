@@ -31,7 +31,7 @@ _NAMES = tuple(field.name for field in fields(Entry))
 _all_fields = attrgetter(*_NAMES)
 # With the last part of its id, its key and what a filter sees of its transcript, these are an entry's outline.
 # Results record outlines, so a change to this list needs a new format version.
-_OUTLINE = ("store", "start", "end", "length", "channels", "member", "group", "duration", "samples", "size")
+_OUTLINE = ("store", "start", "end", "length", "channels", "member", "group", "duration", "samples", "size", "padding")
 
 
 class PackedEntries(NamedTuple):

@@ -7,7 +7,6 @@ only the shards that hold them, and saved progress for the others stays valid.
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import xxhash
@@ -77,23 +76,12 @@ class ListedShard(Shard):
                 if entry.transcript:  # read even if it is not wanted, so that every run judges the item alike
                     load_transcript(entry)
                     entry.text = entry.text if wanted.text else None
-                text, path = entry.text, redact(entry.path)
+                path = redact(entry.path)
                 if isinstance(entry.member, str):
                     path += f", member {entry.member}"
-                yield Item(
-                    position,
-                    redact(entry.id),
-                    f"{path} ({self.name}:{entry.line})" if entry.line else path,
-                    partial(store.read, entry, entries[done] if done < len(entries) else None),
-                    done / len(entries),
-                    text if isinstance(text, str) else None,
-                    len(text) if isinstance(text, str) else text,
-                    entry.group,
-                    entry.duration,
-                    entry.samples,
-                    entry.fields or ({} if wanted.fields else None),
-                    partial(store.audio_digest, entry) if STORES[entry.store].holds_audio else None,
-                )
+                place = f"{path} ({self.name}:{entry.line})" if entry.line else path
+                following = entries[done] if done < len(entries) else None
+                yield store.item(entry, following, wanted, position, place, done / len(entries))
 
 
 class _ListedNumbers:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from pathlib import PurePath
 
 from featstats_pl.base.errors import BadItem, FeatstatsError
 from featstats_pl.config.source import SourceConfig
@@ -15,16 +16,20 @@ from featstats_pl.io.remote import is_url
 from featstats_pl.io.text import lines
 from featstats_pl.sources.addresses import array_entry, audio_entry, is_address, is_inside_a_file
 from featstats_pl.sources.entry import DEFAULT_KEY, Entry, Request, integer
+from featstats_pl.sources.manifests.copies import each_file_once
+from featstats_pl.sources.manifests.tables import table_entries
 from featstats_pl.sources.paths import (
     AUDIO_SUFFIXES,
     HEADERLESS_SUFFIXES,
+    LIST_SUFFIXES,
     VIDEO_SUFFIXES,
+    format_of,
     has_suffix,
     walk,
     walk_with_neighbours,
 )
 from featstats_pl.sources.resolver import Resolver, names_in
-from featstats_pl.sources.rows.mapping import table_entries
+from featstats_pl.sources.rows.delimited import is_wav2letter
 from featstats_pl.sources.stores.array_files import HDF5_SUFFIXES, open_arrays
 from featstats_pl.sources.stores.members import File
 from featstats_pl.sources.stores.tensors import as_frames, load_npy
@@ -59,23 +64,12 @@ def _on_disk(path: str) -> Entry:
     return entry
 
 
-def _each_file_once(entries: Iterator[Entry], request: Request) -> Iterator[Entry]:
-    """Folders and globs can reach a file twice, by a link or from a subfolder. A list's lines have no inode."""
-    seen = set()
-    for entry in entries:
-        if entry.inode and entry.inode in seen:
-            request.passed_over["that count under another name"] += 1
-        else:
-            seen.add(entry.inode)
-            yield entry
-
-
 def is_table(list_file: str) -> bool:
     """Whether a list's lines hold more than a path, as `a.wav|text` does."""
     if has_suffix(list_file, (".csv", ".tsv", ".jsonl")):
         return True
     first = next(names_in(list_file), (0, ""))[1]
-    if first.startswith('{"'):
+    if first.startswith('{"') or is_wav2letter(first):
         return True
     path, *more = (cell.strip(' "') for cell in re.split(r"[|\t;,]", first))
     if looks_like_command(first):  # or a row whose last cell is empty
@@ -107,28 +101,29 @@ def _audio_in(folder: str, request: Request) -> Iterator[Entry]:
 
 def audio_entries(places: list[str], request: Request) -> Iterator[Entry]:
     """From folders, single files and text lists."""
-    return _each_file_once(_audio_entries(places, request), request)
+    return each_file_once(_audio_entries(places, request), request.passed_over)
 
 
 def _audio_entries(places: list[str], request: Request) -> Iterator[Entry]:
     given = set(places)
     for place in places:
-        if is_url(place) or is_command(place):
+        if is_command(place) or (is_url(place) and not has_suffix(place, LIST_SUFFIXES)):
             yield Entry(str(place), place)
         elif has_suffix(place, VIDEO_SUFFIXES) and _has_its_sound_beside_it(place, given):
             request.passed_over[os.path.splitext(place)[1].lower()] += 1
         elif os.path.isdir(place):
             yield from _audio_in(place, request)
-        elif has_suffix(place, AUDIO_SUFFIXES + HEADERLESS_SUFFIXES):
+        elif has_suffix(place, AUDIO_SUFFIXES + HEADERLESS_SUFFIXES) or format_of(place) == "files":
             entry = _on_disk(place)
             if os.path.isfile(transcript := os.path.splitext(entry.path)[0] + ".txt"):
                 entry.transcript = transcript, False
+                request.passed_over[".txt"] -= 1
             yield entry
         elif request.source.columns or is_table(place):
             yield from table_entries(place, request)
         else:
             resolve = Resolver(place, request.source)
-            yield from (audio_entry(written, written, resolve, line) for line, written in names_in(place))
+            yield from (audio_entry(written, written, resolve, line) for line, written in names_in(place, resolve))
 
 
 @dataclass(frozen=True)
@@ -140,12 +135,14 @@ class ArrayKind:
         for place in places:
             if os.path.isdir(place):
                 suffixes = _suffixes_in(place, self.suffixes, request)
-                yield from map(_on_disk, walk(place, suffixes, request.ignore, request.passed_over))
-            elif has_suffix(place, self.suffixes + NPZ_SUFFIXES):
+                for path, neighbours in walk_with_neighbours(place, suffixes, request.ignore, request.passed_over):
+                    request.passed_over[".json"] -= f"{PurePath(path).stem}.json" in neighbours  # read for its mask
+                    yield _on_disk(path)
+            elif has_suffix(place, self.suffixes + NPZ_SUFFIXES) or format_of(place) == "npy":
                 yield _on_disk(place)
             else:
                 resolve = Resolver(place, request.source)
-                for line, written in names_in(place):
+                for line, written in names_in(place, resolve):
                     if is_inside_a_file(written):
                         yield array_entry(written, written, resolve, line)
                     else:
@@ -154,7 +151,7 @@ class ArrayKind:
     def entries(self, places: list[str], request: Request) -> Iterator[Entry]:
         """From folders, single files and text lists."""
         key = request.source.key
-        for entry in _each_file_once(self._files(places, request), request):
+        for entry in each_file_once(self._files(places, request), request.passed_over):
             if entry.store != "array":  # or its address has said it all
                 entry.store = "array" if has_suffix(entry.path, NPZ_SUFFIXES) else self.store
                 entry.key = {"npy": None, "safetensors": key or DEFAULT_KEY}.get(entry.store, key)
@@ -168,7 +165,7 @@ def _each_array(entry: Entry, source: SourceConfig) -> list[Entry]:
     """Where the key is a pattern, each array that it matches is an utterance."""
     try:
         with closing(open_arrays(File(entry, source))) as arrays:
-            names = [name for name in arrays.names() if fnmatchcase(name, entry.key)]
+            names = [name for name in arrays.data_names(source.columns) if fnmatchcase(name, entry.key)]
     except (BadItem, OSError, RuntimeError):
         names = []
     size = entry.size and entry.size // max(1, len(names)) + 1

@@ -1,18 +1,21 @@
-"""Kaldi data folders: wav.scp with its side files, and feats.scp."""
+"""Kaldi data folders: wav.scp with its side files, feats.scp, and archives without a script."""
 
 import os
 import re
 from collections.abc import Iterator
 from typing import cast
 
-from featstats_pl.base.errors import FeatstatsError
-from featstats_pl.io.fetch import looks_like_command
-from featstats_pl.io.text import lines
-from featstats_pl.sources.addresses import array_entry, audio_entry
+from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError
+from featstats_pl.io.fetch import fetch, looks_like_command
+from featstats_pl.io.text import lines, printable
+from featstats_pl.sources.addresses import array_entry, audio_entry, needs_front_end, needs_no_front_end
 from featstats_pl.sources.entry import BadLine, Entry, Request, integer, number
 from featstats_pl.sources.paths import AUDIO_SUFFIXES
 from featstats_pl.sources.resolver import Resolver
+from featstats_pl.sources.stores.kaldi_matrix import stored_size
+from featstats_pl.sources.stores.members import audio_span
 
+_KEY = re.compile(rb"\s*([^\0-\x20]{1,4096})[ \t]")
 _WENET_SEGMENT = re.compile(r"(.+),\s*(\d+\.?\d*),\s*(\d+\.?\d*)")
 
 
@@ -41,15 +44,49 @@ class _SideFile:
 
 
 def _labelled(entries: Iterator[Entry], folder: str, request: Request) -> Iterator[Entry]:
-    wanted, texts = request.wanted, _SideFile(folder, "text", checked=False)
-    names = {name for name in (wanted.field, *wanted.fields) if name}
-    side_files = {name: _SideFile(folder, f"utt2{'spk' if name == 'speaker' else name}") for name in names}
+    wanted = request.wanted
+    named = request.source.columns.model_dump(exclude_none=True) if request.source.columns else {}
+    for name in (named.get("text"), named.get("speaker")):
+        if name and name.lower() != "none" and not os.path.isfile(os.path.join(folder, name)):
+            raise ConfigError(f"The source's columns names {name}, but {folder or '.'} holds no such file.")
+    texts = _SideFile(folder, named.get("text", "text"), checked=False)
+    files = {name: f"utt2{name}" for name in (wanted.field, *wanted.fields) if name}
+    if "speaker" in files:
+        files["speaker"] = named.get("speaker", "utt2spk")
+    side_files = {name: _SideFile(folder, file) for name, file in files.items()}
     for entry in entries:
         entry.set_text(texts.get(entry.id), texts.path, texts.line)
         if side_files:
             labels = {name: file.get(entry.id) for name, file in side_files.items()}
             entry.group, entry.fields = wanted.group_in(labels), wanted.fields_in(labels)
         yield entry
+
+
+def _in_archive(path: str, request: Request) -> Iterator[Entry]:
+    """Each key is followed by a space and its matrix or audio, whose header says where the next key starts."""
+    place = os.path.abspath(path)
+    try:
+        archive = fetch(place)
+        offset = 0
+        while key := _KEY.match(archive.data, offset):
+            name = key[1].decode(errors="replace")
+            offset = key.end()
+            span = audio_span(archive.part(offset))
+            size = span[1] if span else stored_size(archive.part(offset))
+            if size is None or offset + size > len(archive):
+                raise BadItem(f"truncated or damaged: no whole matrix or audio follows the key {name:.60}")
+            if bool(span) == request.stored:
+                raise (needs_front_end if span else needs_no_front_end)(path)
+            if span:
+                yield Entry(name, f"{place}:{offset}", "wave_archive", size=size)
+            else:
+                yield Entry(name, place, "kaldi_matrix", (offset, None, None), size=size)
+            offset += size
+            archive.release()
+        if archive.read(offset, 4096).strip():
+            raise BadItem(f"truncated, damaged or not a Kaldi archive: no key starts at byte {offset:,}")
+    except BadItem as error:
+        raise FeatstatsError(printable(f"{path}: {error}.")) from None
 
 
 def _script_file(path: str, name: str) -> str:
@@ -109,11 +146,22 @@ def _segments(path: str, script: str, request: Request) -> Iterator[Entry]:
         yield entry
 
 
+def _is_made_from(segments: str, script: str, request: Request) -> bool:
+    """WeNet writes each segment with its times into a script of its own, and leaves the segments file there."""
+    first = next(_recordings(script, request), None)
+    return first is not None and first.start is not None and any(key == first.id for _, key, _ in pairs(segments))
+
+
 def kaldi_entries(path: str, request: Request) -> Iterator[Entry]:
     script = _script_file(path, "wav.scp")
     folder = os.path.dirname(script)
     segments = os.path.join(folder, "segments")
-    entries = _segments(segments, script, request) if os.path.exists(segments) else _recordings(script, request)
+    if script.lower().endswith(".ark"):
+        entries = _in_archive(script, request)
+    elif os.path.exists(segments) and not _is_made_from(segments, script, request):
+        entries = _segments(segments, script, request)
+    else:
+        entries = _recordings(script, request)
     return _labelled(entries, folder, request)
 
 
@@ -131,4 +179,5 @@ def _matrices(script: str, request: Request) -> Iterator[Entry]:
 
 def kaldi_feature_entries(path: str, request: Request) -> Iterator[Entry]:
     script = _script_file(path, "feats.scp")
-    return _labelled(_matrices(script, request), os.path.dirname(script), request)
+    read = _in_archive if script.lower().endswith(".ark") else _matrices
+    return _labelled(read(script, request), os.path.dirname(script), request)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from featstats_pl.io.fetch import is_command
 from featstats_pl.sources.entry import DEFAULT_KEY, BadLine, Entry, Request, integer, number, string
 from featstats_pl.sources.resolver import Resolver
 from featstats_pl.sources.rows.json_records import Record, records
+from featstats_pl.sources.shard import first_field
 from featstats_pl.sources.stores.lhotse_calls import objects_in, stripped
 from featstats_pl.sources.stores.members import ANY_SUFFIX
 
@@ -69,6 +71,7 @@ def _duration(cut: Record, path: str, line: int) -> float:
 def labelled_cuts(manifest: str, request: Request, shar: Shar) -> Iterator[tuple[Record, Entry]]:
     """Each entry has everything but where its data is."""
     wanted = request.wanted
+    named = request.source.columns.model_dump(exclude_none=True) if request.source.columns else {}
     for line, cut in records(manifest, request.share):
         wholes = [part for part in objects_in(cut) if "supervisions" in part] if "tracks" in cut else [cut]
         supervisions = [
@@ -77,9 +80,14 @@ def labelled_cuts(manifest: str, request: Request, shar: Shar) -> Iterator[tuple
         texts = [str(supervision["text"]) for supervision in supervisions if supervision.get("text") is not None]
         entry = Entry(str(cut.get("id", line)), "", text=" ".join(texts) if texts else None, line=line)
         entry.duration = _duration(cut, manifest, line)
-        if wanted.field or wanted.fields:
+        if wanted.field or wanted.fields or named:
             parts = [part for whole in (*wholes, *supervisions) for part in (whole, whole.get("custom"))]
             holders = [part for part in (shar.labels.get(entry.id), *parts) if isinstance(part, dict)]
+            merged = ChainMap(*holders)
+            if "text" in named:
+                entry.text = first_field(merged, (named["text"],))
+            if "speaker" in named:
+                holders.insert(0, {"speaker": merged.get(named["speaker"], "")})
             entry.group = next((group for group in map(wanted.group_in, holders) if group is not None), None)
             found = (wanted.fields_in(holder) or {} for holder in reversed(holders))
             entry.fields = {name: value for fields in found for name, value in fields.items()}

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from featstats_pl.base.errors import ConfigError
 from featstats_pl.sources.entry import BadLine, Entry, Request, integer, number, string, to_samples
+from featstats_pl.sources.manifests.kaldi import pairs
 from featstats_pl.sources.manifests.lhotse import Shar, custom_field, is_composed, labelled_cuts, objects
 from featstats_pl.sources.resolver import Resolver
 from featstats_pl.sources.rows.json_records import Record
@@ -48,11 +49,21 @@ class _Stores:
     def __init__(self, manifest: str, request: Request) -> None:
         self.manifest, self.resolve = manifest, Resolver(manifest, request.source)
         self._moved_to_root = lru_cache(maxsize=4096)(self._under_root)
+        self._script = lru_cache(maxsize=16)(lambda path: {key: address for _, key, address in pairs(path)})
 
     def _under_root(self, store: str) -> str | None:
         root = self.resolve.root
         names = (store.lstrip("/"), os.path.basename(store.rstrip("/"))) if root else ()
         return next(filter(os.path.exists, (os.path.abspath(os.path.join(root or "", name)) for name in names)), None)
+
+    def _in_ark(self, store: str, key: str, line: int) -> tuple[str, str]:
+        """(the archive, the offset). The store is such an address, or a script file that holds one for the key."""
+        if store.endswith(".scp"):
+            store = self._script(self.resolve.file(self._moved_to_root(store) or store, line)).get(key, "")
+        path, _, offset = store.rpartition(":")
+        if not offset.isdigit():
+            raise BadLine(self.manifest, line, f"its Kaldi store gives no file.ark:offset for {key}")
+        return path, offset
 
     def find(self, stored: Record, line: int) -> tuple[str, str, str]:
         """(the kind of store, the file, the key)."""
@@ -62,6 +73,8 @@ class _Stores:
         if kind not in LHOTSE_STORES:
             raise BadLine(self.manifest, line, f"{kind} is not one of the stores {', '.join(LHOTSE_STORES)}")
         store, key = (string(stored.get(name), name, self.manifest, line) for name in ("storage_path", "storage_key"))
+        if kind == "kaldiio":
+            store, key = self._in_ark(store, key, line)
         store = self._moved_to_root(store) or store
         if LHOTSE_STORES[kind].is_folder:
             store = os.path.join(store, key.lstrip("/") if kind == "lilcom_url" else key)
@@ -72,8 +85,10 @@ def _for_lhotse(cut: Record, entry: Entry, stores: _Stores) -> None:
     def visit(part: Record) -> None:
         if "storage_type" in part:
             kind, path, _ = stores.find(part, entry.line)
-            if not os.path.isabs(path):
-                raise BadLine(stores.manifest, entry.line, "the features of a mixed or padded cut must be local")
+            if not os.path.isabs(path) or kind == "kaldiio":
+                raise BadLine(
+                    stores.manifest, entry.line, "the features of a mixed or padded cut must be local, and in no ark"
+                )
             entry.path = entry.path or path
             if LHOTSE_STORES[kind].is_folder:
                 path, part["storage_key"] = os.path.split(path)

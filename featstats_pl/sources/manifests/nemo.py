@@ -3,15 +3,18 @@
 import os
 import re
 from collections.abc import Iterator
+from functools import cached_property
 
 from featstats_pl.io.remote import is_url
-from featstats_pl.sources.addresses import audio_entry
-from featstats_pl.sources.entry import BadLine, Entry, Request, integer, number, string
+from featstats_pl.sources.entry import BadLine, Entry, Request, integer, string
+from featstats_pl.sources.manifests.tables import entries_in
 from featstats_pl.sources.resolver import Resolver
-from featstats_pl.sources.rows.json_records import Record, records
-from featstats_pl.sources.shard import TEXT_FIELDS, first_field
-from featstats_pl.sources.stores.segments import ROUNDED
+from featstats_pl.sources.rows.json_records import Record
+from featstats_pl.sources.rows.mapping import RowMapping
+from featstats_pl.sources.rows.roles import Dialect, Roles
+from featstats_pl.sources.shard import TEXT_FIELDS
 
+NEMO = Dialect({"id": (), "text": TEXT_FIELDS}, duration="span")
 TARRED_SET = ("tarred_audio_manifest.json", "sharded_manifests/manifest_*.json", "bucket*/tarred_audio_manifest.json")
 _TAR = re.compile(r"audio.*_(\d+)\D*\.tar")
 _SHARD_MANIFEST = re.compile(r"/sharded_manifests/manifest[^/]*_(\d+)[^/]*$")
@@ -22,7 +25,8 @@ class _Tars:
     """The tar files of a manifest: in the source's root, or else beside it or its folder of sharded manifests."""
 
     def __init__(self, manifest: str, root: str | None) -> None:
-        self.manifest, path = manifest, os.path.abspath(manifest)
+        self.manifest = manifest
+        path = manifest if is_url(manifest) else os.path.abspath(manifest)
         own = _SHARD_MANIFEST.search(path)
         self.own_number = int(own[1]) if own else None
         self.expected = bool(own) or os.path.basename(path) == TARRED_SET[0]
@@ -41,8 +45,6 @@ class _Tars:
 
     def entry(self, name: str, record: Record, resolve: Resolver, line: int) -> Entry | None:
         """None if the line names a file of its own."""
-        if "/" in name:
-            return None
         shard = record.get("shard_id") if self.own_number is None else self.own_number
         if shard is None or not (tar := self._tar(integer(shard, "shard_id", self.manifest, line))):
             if self.expected and not resolve.exists(name):
@@ -52,40 +54,21 @@ class _Tars:
         return Entry(name, tar, member=_FURTHER_SPAN.sub("", name), line=line)
 
 
-def _audio(record: Record, resolve: Resolver, tars: _Tars, line: int) -> Entry:
-    written = record.get("audio_filepath") or record.get("audio_filename")
-    if written and type(written) is list:
-        files = [string(path, "audio_filepath", resolve.manifest, line) for path in written]
-        return audio_entry(files[0], files, resolve, line)
-    name = string(written, "audio_filepath", resolve.manifest, line)
-    tarred = (tars.expected or "shard_id" in record) and tars.entry(name, record, resolve, line)
-    return tarred or audio_entry(name, name, resolve, line)
+class _NemoRows(RowMapping):
+    @cached_property
+    def _tars(self) -> _Tars:
+        return _Tars(self.path, self.request.source.root)
+
+    def pointer(self, line: int, row: Record, roles: Roles) -> Entry:
+        name = row.get(roles.audio)
+        may_be_tarred = type(name) is str and "/" not in name and ("shard_id" in row or self._tars.expected)
+        entry = self._tars.entry(str(name), row, self.resolve, line) if may_be_tarred else None
+        entry = entry or RowMapping.pointer(self, line, row, roles)
+        if "text_filepath" in row and "text" not in row:
+            written = string(row["text_filepath"], "text_filepath", self.path, line)
+            entry.transcript = self.resolve.file(written, line), True
+        return entry
 
 
 def nemo_entries(manifest: str, request: Request) -> Iterator[Entry]:
-    resolve, tars, wanted = Resolver(manifest, request.source), _Tars(manifest, request.source.root), request.wanted
-    any_text, any_labels = wanted.any_text, wanted.field or wanted.fields
-    for line, record in records(manifest, request.share):
-        if record.get("_skipme"):
-            continue
-        name = record.get("audio_filepath")
-        if type(name) is str and "/" in name and "\0" not in name:  # the usual line, without the detours
-            entry = audio_entry(name, name, resolve, line)
-        else:
-            entry = _audio(record, resolve, tars, line)
-        if "text_filepath" in record and "text" not in record:
-            entry.transcript = (
-                resolve.file(string(record["text_filepath"], "text_filepath", manifest, line), line),
-                True,
-            )
-        elif any_text:
-            entry.text = first_field(record, TEXT_FIELDS)
-        if any_labels:
-            entry.group, entry.fields = wanted.group_in(record), wanted.fields_in(record)
-        if (duration := record.get("duration")) is not None:
-            entry.start, entry.key = 0.0, ROUNDED
-            entry.duration = entry.length = number(duration, "duration", manifest, line) or None  # 0 is all of it
-        if (offset := record.get("offset")) is not None and offset != "":
-            entry.start, entry.key = number(offset, "offset", manifest, line), None
-            entry.id = f"{entry.id}@{entry.start}"
-        yield entry
+    return entries_in(manifest, request, NEMO, _NemoRows)

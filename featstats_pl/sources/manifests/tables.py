@@ -1,35 +1,69 @@
-"""CAIMAN's and fairseq's manifests."""
+"""Manifests with one utterance in each row: plain tables, and CAIMAN's and fairseq's."""
 
 import os
 from collections.abc import Iterator
 
+from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.io.text import lines
 from featstats_pl.sources.addresses import audio_entry, needs_front_end
-from featstats_pl.sources.entry import BadLine, Entry, Request, integer, number, string
+from featstats_pl.sources.entry import BadLine, Entry, Request, integer
+from featstats_pl.sources.paths import format_of
 from featstats_pl.sources.resolver import Resolver
-from featstats_pl.sources.rows.delimited import has_header
-from featstats_pl.sources.rows.json_records import records
-from featstats_pl.sources.rows.mapping import table_entries
-from featstats_pl.sources.shard import first_field
+from featstats_pl.sources.rows import delimited
+from featstats_pl.sources.rows.json_records import Record, is_json, records, shared_out
+from featstats_pl.sources.rows.mapping import RowMapping
+from featstats_pl.sources.rows.nested import flattened, json_rows
+from featstats_pl.sources.rows.roles import Dialect, payload_names
+from featstats_pl.sources.rows.row_groups import all_rows
+
+TABLE = Dialect(has_notes=False, subfolders=("clips", "wavs"))  # of Common Voice and LJ Speech
+CAIMAN = Dialect({"audio": ("fname",), "id": (), "text": ("transcript",), "duration": ("original_duration",)}, "label")
+
+
+def _arrow_rows(path: str, request: Request) -> Iterator[tuple[int, Record]]:
+    for line, row in shared_out(enumerate(all_rows(path), 1), request.share):
+        column = next((name for name in payload_names(request) if isinstance(row.get(name), dict)), None)
+        yield line, flattened(row, column) if column else row
+
+
+def entries_in(
+    path: str, request: Request, dialect: Dialect, mapping: type[RowMapping] = RowMapping
+) -> Iterator[Entry]:
+    """Of any container, told by its content."""
+    if format_of(path) == "parquet":
+        return mapping(path, request, dialect).entries(_arrow_rows(path, request))
+    if is_json(path):
+        return mapping(path, request, dialect).entries(json_rows(path, request, with_segments=not dialect.has_notes))
+    if request.stored and delimited.holds_tokens(path):
+        return mapping(path, request, dialect).entries(delimited.token_rows(path, request))
+    layout = delimited.find_layout(path, request)
+    if layout is None:
+        if not any(lines(path)):
+            return iter(())
+        raise FeatstatsError(
+            f"{path}: no line names a column of audio, such as path or wav. Set the source's columns: {{audio: NAME}}."
+        )
+    table = mapping(path, request, dialect, layout.delimiter)
+    names = delimited.names_of(layout, path, request)
+    roles = table.roles(tuple(names), True)
+    rows = delimited.delimited_rows(layout, names, roles, table.resolve, request)
+    return (table.described(table.pointer(line, row, roles), row, roles) for line, row in rows)
+
+
+def table_entries(path: str, request: Request) -> Iterator[Entry]:
+    return entries_in(path, request, TABLE)
 
 
 def caiman_entries(manifest: str, request: Request) -> Iterator[Entry]:
-    resolve = Resolver(manifest, request.source)
-    for line, record in records(manifest, request.share):
-        files = record.get("files")
-        if not isinstance(files, list) or not files or not isinstance(files[-1], dict):
-            raise BadLine(manifest, line, "a CAIMAN entry needs files: a list of objects with fname")
-        name = string(files[-1].get("fname"), "fname", manifest, line)
-        duration = record.get("original_duration")
-        yield Entry(
-            name,
-            resolve(name, line),
-            text=first_field(record, ("transcript",)),
-            group=request.wanted.group_in(record),
-            duration=None if duration is None else number(duration, "original_duration", manifest, line),
-            fields=request.wanted.fields_in(record),
-            line=line,
-        )
+    def rows() -> Iterator[tuple[int, Record]]:
+        for line, record in records(manifest, request.share):
+            files = record.get("files")
+            if not isinstance(files, list) or not files or not isinstance(files[-1], dict):
+                raise BadLine(manifest, line, "a CAIMAN entry needs files: a list of objects with fname")
+            record["fname"] = files[-1].get("fname")
+            yield line, record
+
+    return RowMapping(manifest, request, CAIMAN).entries(rows())
 
 
 def _fairseq_folder(written: str, root: str | None) -> str:
@@ -41,7 +75,7 @@ def _fairseq_folder(written: str, root: str | None) -> str:
 
 def fairseq_entries(manifest: str, request: Request) -> Iterator[Entry]:
     """The speech-to-text TSV is a table. That of wav2vec and HuBERT starts with a folder."""
-    if has_header(manifest, request.source):
+    if delimited.has_columns(manifest, request):
         return table_entries(manifest, request)
     if request.stored:
         raise needs_front_end(manifest)

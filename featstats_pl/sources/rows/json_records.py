@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 
@@ -12,9 +12,20 @@ from featstats_pl.io.text import Share, check_characters, open_text, raw_lines
 from featstats_pl.sources.entry import BadLine
 
 Record = dict[str, Any]
+_Row = TypeVar("_Row")
+_BLOCK_ROWS = 1024
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
 _READ_CHARACTERS = 1 << 20
 _LONGEST_WORD = 16  # such as -Infinity, or an escaped character
+
+
+def shared_out(rows: Iterator[_Row], share: Share) -> Iterator[_Row]:
+    """One process's blocks of rows, from a container that each has to parse from its start."""
+    for number, row in enumerate(rows):
+        block = number // _BLOCK_ROWS
+        if not block or block % share.count == share.index:
+            share.block = block
+            yield row
 
 
 def _as_record(value: Any, path: str, line: int) -> Record:
@@ -92,4 +103,4 @@ def records(path: str, share: Share | None = None) -> Iterator[tuple[int, Record
     head, share = _head(path), share or Share()
     if not head.startswith("[") and not re.match(r"\{[ \t]*\n", head):
         return _json_lines(path, share)
-    return iter(()) if share.index else _spread_over_lines(path)  # which cannot be shared out
+    return shared_out(_spread_over_lines(path), share)

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 
-from featstats_pl.base.arrays import Int64
-from featstats_pl.base.errors import BadItem
+from featstats_pl.base.arrays import Array, Int64
+from featstats_pl.base.errors import BadItem, FeatstatsError
 from featstats_pl.base.imports import optional
+from featstats_pl.io.fetch import open_place
 
 _BATCH_ROWS = 16
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -17,6 +19,34 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 def arrow(module: str = "pyarrow") -> Any:
     return optional(module, "Reading Parquet or Arrow")
+
+
+@contextmanager
+def naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except (arrow().ArrowException, OSError, UnicodeError) as error:
+        raise BadItem(f"truncated, damaged or not Parquet or Arrow ({str(error).strip()})") from None
+
+
+def as_array(cell: Any) -> Array:
+    """Of a cell that holds a tensor, a list of numbers, or lists of equal lists."""
+    shape = getattr(cell.type, "shape", None)
+    if getattr(cell.type, "permutation", None):
+        return np.asarray(cell.to_numpy())
+    values = getattr(cell.value if isinstance(cell, arrow().ExtensionScalar) else cell, "values", None)
+    if values is None:
+        raise BadItem(f"its array is of type {cell.type}, and not a list")
+    sizes = [len(values)]
+    while "list<" in str(values.type) and not values.null_count:
+        lengths = arrow("pyarrow.compute").list_value_length(values).unique().to_pylist()
+        if len(lengths) > 1:
+            raise BadItem("its array's rows or channels differ in length")
+        sizes += lengths or [1]
+        values = values.flatten()
+    if values.null_count:
+        raise BadItem("its array has values missing")
+    return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(shape if shape and len(sizes) == 1 else sizes)
 
 
 @dataclass(frozen=True)
@@ -136,3 +166,14 @@ def open_rows(file: IO[bytes]) -> RowFile:
     if head.startswith(_END_OF_STREAM[:4]):
         return ArrowStream(file)
     return ArrowFile(file) if head == b"ARROW1" else ParquetFile(file)
+
+
+def all_rows(path: str) -> Iterator[dict[str, Any]]:
+    """Of a file that is listed like a manifest."""
+    try:
+        with open_place(path) as file, naming_damage():
+            rows = open_rows(file)
+            for batch, _ in rows.batches(rows.schema.names):
+                yield from batch.to_pylist()
+    except BadItem as error:
+        raise FeatstatsError(f"{path}: {error}.") from None

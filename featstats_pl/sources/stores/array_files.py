@@ -4,6 +4,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +16,15 @@ from featstats_pl.base import limits
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem, Unreadable, first_few
 from featstats_pl.base.imports import optional
+from featstats_pl.config.source import Columns
 from featstats_pl.io.blob import Blob
 from featstats_pl.io.remote import is_url
 from featstats_pl.io.torch_files import load_tensors
 from featstats_pl.sources.addresses import needs_front_end
 from featstats_pl.sources.entry import DEFAULT_KEY
 from featstats_pl.sources.stores.members import File
-from featstats_pl.sources.stores.tensors import NPY_MAGIC, Axis, as_frames, in_blocks, load_npy
+from featstats_pl.sources.stores.padding import padding_names
+from featstats_pl.sources.stores.tensors import NPY_MAGIC, StoredArray, load_npy
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 _AUDIO_MAGIC = (b"RIFF", b"fLaC", b"OggS", b"NIST", b"ID3")
@@ -45,28 +48,43 @@ class Arrays:
     is_bfloat16: Callable[[str], bool] = lambda _: False  # NumPy has none, so it is loaded as float16
     close: Callable[[], None] = lambda: None
 
-    def choose(self, key: str | None) -> tuple[str, Array]:
-        """(its name, the array). Without a key: the default one, or else the only array."""
+    def _load(self, name: str) -> Array | None:
+        with _naming_damage(self.format):
+            return self.load(name)
+
+    def data_names(self, columns: Columns | None) -> list[str]:
+        """Without those that say where another array's padding is."""
+        with _naming_damage(self.format):
+            names = self.names()
+        of_padding = padding_names(columns)
+        return [name for name in names if name.rpartition("/")[2] not in of_padding] or names
+
+    def choose(self, key: str | None, columns: Columns | None) -> StoredArray:
+        """Without a key: the default one, or else the only array."""
         name = key or DEFAULT_KEY
-        try:
-            tensor = self.load(name)
-            names = self.names() if tensor is None else []
-            if not key and len(names) == 1:
-                name = names[0]
-                tensor = self.load(name)
-        except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
-            raise _damaged(self.format, error) from None
+        tensor = self._load(name)
+        names = self.data_names(columns) if tensor is None else []
+        if not key and len(names) == 1:
+            name = names[0]
+            tensor = self._load(name)
         if tensor is None:
             has = f"has no tensor '{key}'" if key else f"holds {len(names)} tensors"
-            choices = f"Set the source's key to one of: {first_few(names, 20)}"
+            choices = f"Set the source's key to one of: {first_few(names, 20)}, or to '*' if each is an utterance"
             raise BadItem(f"it {has}. {choices if any(names) else 'It names none'}")
-        return name, tensor
+        group = name[: name.rfind("/") + 1]
 
-    def frames(self, key: str | None, axis: Axis) -> Iterator[Array]:
-        name, tensor = self.choose(key)
-        widen = self.is_bfloat16(name)  # it is the upper half of a float32
-        for block in in_blocks(as_frames(tensor, axis), self.blob):
-            yield (block.view("<u2").astype("<u4") << 16).view("<f4") if widen else block
+        def beside(other: str) -> Array | None:
+            return None if group + other == name else self._load(group + other)
+
+        return StoredArray(tensor, self.blob, self.is_bfloat16(name), beside=beside)
+
+
+@contextmanager
+def _naming_damage(format: str) -> Iterator[None]:
+    try:
+        yield
+    except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
+        raise _damaged(format, error) from None
 
 
 def _damaged(format: str, error: Exception) -> BadItem:
@@ -123,35 +141,58 @@ def _open_npz(archive: zipfile.ZipFile) -> Arrays:
     return Arrays("an .npz", lambda: list(members), load)
 
 
+def _as_array(value: Any) -> Array | None:
+    """Of a number, or of a list that holds numbers in rows of one length."""
+    inner = value
+    for _ in range(_DEEPEST):
+        inner = inner[0] if isinstance(inner, list | tuple) and inner else inner
+    if not isinstance(inner, int | float):
+        return None
+    size, row = 8, value
+    while isinstance(row, list | tuple):  # a pickle can repeat one row any number of times
+        size, row = size * len(row), row[0]
+    _check_size(size)
+    with suppress(ValueError, TypeError, RuntimeError, OverflowError):
+        array = np.array(value)
+        return array if array.dtype.kind in "fib" else None
+    return None
+
+
 def _open_torch(blob: Blob) -> Arrays:
-    """Tensors inside dicts and lists are named as in `outputs/0/mel`."""
+    """Tensors inside dicts and lists are named as in `outputs/0/mel`. Lists of numbers count where there is none."""
     try:
         level = [("", load_tensors(bytes(blob.data)))]
     except ValueError as error:
         raise BadItem(str(error)) from None
-    tensors, visited = dict[str, torch.Tensor](), set[int]()
+    tensors: dict[str, torch.Tensor] = {}
+    numbers: dict[str, Array] = {}
+    visited: set[int] = set()
     for _ in range(_DEEPEST):
-        tensors |= {name[1:]: value for name, value in level if isinstance(value, torch.Tensor)}
-        holders = {id(value): (name, value) for name, value in level if isinstance(value, dict | list | tuple)}
-        level = [
-            (f"{name}/{key}", element)
-            for name, value in (holders[one] for one in holders if one not in visited)
-            for key, element in (value.items() if isinstance(value, dict) else enumerate(value))
-        ]
-        visited |= holders.keys()
+        deeper: list[tuple[str, Any]] = []
+        for name, value in level:
+            if isinstance(value, torch.Tensor):
+                tensors[name[1:]] = value
+            elif (array := _as_array(value)) is not None:
+                numbers[name[1:]] = array
+            elif isinstance(value, dict | list | tuple) and id(value) not in visited:
+                visited.add(id(value))
+                elements = value.items() if isinstance(value, dict) else enumerate(value)
+                deeper += ((f"{name}/{key}", element) for key, element in elements)
+        level = deeper
 
     def load(name: str) -> Array | None:
         if (tensor := tensors.get(name)) is None:
-            return None
+            return numbers.get(name)
         _check_size(tensor.numel() * tensor.element_size())  # an expanded one is larger than its file
         return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
 
-    return Arrays("a torch", lambda: list(tensors), load)
+    return Arrays("a torch", lambda: list(tensors) or [name for name in numbers if numbers[name].ndim], load)
 
 
 def open_hdf5(file: File) -> Any:
     path = file.entry.path
-    h5py, place = optional("h5py", "An HDF5 store"), file.blob().file() if file.entry.member or is_url(path) else path
+    h5py = optional("h5py", "An HDF5 store")
+    place = file.blob().file() if file.entry.member or file.entry.held or is_url(path) else path
     try:
         return h5py.File(place, "r")
     except (FileNotFoundError, PermissionError) as error:
@@ -176,7 +217,7 @@ def _hdf5_arrays(opened: Any) -> Arrays:
 
 
 def open_arrays(file: File) -> Arrays:
-    if file.entry.member is None and file.entry.path.lower().endswith(HDF5_SUFFIXES):
+    if not (file.entry.member or file.entry.held) and file.entry.path.lower().endswith(HDF5_SUFFIXES):
         return _hdf5_arrays(open_hdf5(file))  # which reads only the array that is asked for
     head = (blob := file.blob()).read(0, 9)
     if head.startswith(NPY_MAGIC):
@@ -186,7 +227,7 @@ def open_arrays(file: File) -> Arrays:
     if head.startswith(b"\x89HDF"):
         return _hdf5_arrays(open_hdf5(file))
     if head.startswith(_AUDIO_MAGIC):
-        raise needs_front_end(file.entry.id)
+        raise needs_front_end("it")
     try:
         if head.startswith(b"L"):
             return _held("a lilcom", {"": decompress(bytes(blob.data))})

@@ -6,41 +6,29 @@ says that rows are frames, so there it takes values to raise a doubt.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
-from functools import cache
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 
 from featstats_pl.base.arrays import Array
-from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few
+from featstats_pl.base.errors import BadItem, ConfigError, first_few
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.sources.entry import Entry
-from featstats_pl.sources.stores.array_files import open_arrays
-from featstats_pl.sources.stores.kaldi_matrix import load_matrix
-from featstats_pl.sources.stores.members import File, OpenArchive
+from featstats_pl.sources.stores.opening import OpenStore, Reading
 
 _MOST_ARRAYS = 256  # nearly always, the second settles it
+_MOST_VECTORS = 16  # which leave no choice
 _MOST_CHANNELS = 8192  # a longer axis is time
 _CHANNEL_CONTRAST = 3  # loudness alone makes the rows of log-mels differ about as much as their columns
 
 
-def _load(file: File) -> Array:
-    entry = file.entry
-    if entry.store == "kaldi_matrix":
-        return load_matrix(file.blob(), entry.key)
-    is_default_key = entry.store == "safetensors" and not file.source.key
-    with closing(open_arrays(file)) as arrays:
-        return arrays.choose(None if is_default_key else entry.key)[1]
-
-
-def _first_arrays(entries: Iterable[Entry], source: SourceConfig, stack: ExitStack) -> Iterator[Array]:
-    archive_at = cache(lambda path: stack.enter_context(closing(OpenArchive(path))))
+def _first_arrays(entries: Iterable[Entry], store: OpenStore) -> Iterator[Array]:
     for entry in islice(entries, _MOST_ARRAYS):
-        if entry.store == "npy" and entry.key:  # a dump shard, whose list of lengths counts its rows
-            continue
-        with suppress(FeatstatsError):  # reading will name it, or skip it
-            yield _load(File(entry, source, archive_at(entry.path)))
+        with suppress(BadItem):  # reading will name it, or skip it
+            array = store.array(entry)
+            if not array.is_frames:
+                yield array.values
 
 
 def _frames(array: Array) -> int:
@@ -66,8 +54,10 @@ def refuse_unclear_axis(entries: Iterable[Entry], source: SourceConfig, key: str
     unclear: dict[tuple[int, ...], None] = {}
     total: Array = np.zeros(())
     trusts_format = is_kaldi
-    with ExitStack() as stack:
-        for array in _first_arrays(entries, source, stack):
+    with OpenStore(Reading(source)) as store, suppress(BadItem):
+        for count, array in enumerate(_first_arrays(entries, store)):
+            if not unclear and array.ndim == 1 and count == _MOST_VECTORS:
+                return
             if array.ndim < 2 or not array.size:
                 continue
             frames = _frames(array)

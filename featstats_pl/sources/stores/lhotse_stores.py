@@ -12,6 +12,7 @@ from featstats_pl.base.errors import BadItem, NothingToCount
 from featstats_pl.base.streams import joined
 from featstats_pl.io.blob import Blob
 from featstats_pl.sources.stores.array_files import decompress, open_hdf5
+from featstats_pl.sources.stores.kaldi_matrix import load_matrix
 from featstats_pl.sources.stores.members import File
 from featstats_pl.sources.stores.tensors import NPY_MAGIC, as_frames, load_npy
 
@@ -99,6 +100,7 @@ LHOTSE_STORES = {
     "lilcom_files": _FILES,
     "lilcom_url": _FILES,
     "shar": _FILES,
+    "kaldiio": LhotseStore(File.blob, lambda file, offset, a, b: load_matrix(file, (int(offset), None, None))[a:b]),
     "lilcom_chunky": LhotseStore(File.blob, _chunky_rows),
     "numpy_hdf5": LhotseStore(open_hdf5, lambda file, key, a, b: file[key][a:b]),
     "lilcom_hdf5": LhotseStore(open_hdf5, lambda file, key, a, b: decompress(file[key][()].tobytes())[a:b]),

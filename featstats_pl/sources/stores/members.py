@@ -88,16 +88,22 @@ def _span(path: str, offset: int, size: int) -> Blob:
     return blob
 
 
+def audio_span(rest: Blob) -> tuple[int, int] | None:
+    """(start, stop) of the audio file at the start of some bytes of a Kaldi archive."""
+    if rest.read(0, 5) == b"AUDIO":  # as kaldiio writes any format: the size's size, the size, the file
+        start = 6 + int.from_bytes(rest.read(5, 1), "little")
+        return start, start + int.from_bytes(rest.read(6, start - 6), "little")
+    return (0, 8 + int.from_bytes(rest.read(4, 4), "little")) if rest.read(0, 4) == b"RIFF" else None
+
+
 def _in_wave_archive(address: str) -> Blob:
     """Kaldi's `file.ark:offset`, where an audio file starts."""
     path, _, offset = address.rpartition(":")
     rest = fetch(path).part(int(offset))
-    if rest.read(0, 5) == b"AUDIO":  # as kaldiio writes any format: the size's size, the size, the file
-        start = 6 + int.from_bytes(rest.read(5, 1), "little")
-        return rest.part(start, start + int.from_bytes(rest.read(6, start - 6), "little"))
-    if rest.read(0, 4) != b"RIFF":
+    span = audio_span(rest)
+    if span is None:
         raise BadItem("no audio file starts at that offset")
-    return rest.part(0, 8 + int.from_bytes(rest.read(4, 4), "little"))
+    return rest.part(*span)
 
 
 @dataclass
@@ -122,6 +128,9 @@ class File:
 
     def _fetch(self) -> Blob:
         path, member = self.entry.path, self.entry.member
+        if self.entry.held:
+            blob: Blob = self.entry.held()
+            return blob
         if self.entry.store == "wave_archive":
             return _in_wave_archive(path)
         if isinstance(member, tuple):

@@ -12,7 +12,7 @@ from featstats_pl.audio.recording import OVERSHOOT_SECONDS, Recording
 from featstats_pl.audio.stream import BLOCK_SAMPLES, Audio
 from featstats_pl.audio.waveform import pick_channels
 from featstats_pl.base.arrays import Array
-from featstats_pl.base.errors import BadItem
+from featstats_pl.base.errors import BadItem, ConfigError
 from featstats_pl.base.streams import reblocked
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.blob import Blob
@@ -127,11 +127,45 @@ def _whole(recording: Recording, entry: Entry, past_end: PastEnd) -> Audio:
     return _padded(recording.segment(0, declared, None), declared)
 
 
-def read_audio(recording: Recording, entry: Entry, following: Entry | None, past_end: PastEnd) -> Audio:
+def _seconds(audio: Audio) -> float:
+    return (sum(map(len, audio.blocks())) if audio.length is None else audio.length) / audio.sample_rate
+
+
+def _borne_out(recording: Recording, entry: Entry, following: Entry | None) -> Audio:
+    """Where only their names say what the row's times mean."""
+    audio = recording.audio
+    declared = entry.duration
     if entry.start is None:
+        seconds = _seconds(audio) if declared else 0
+        slack = 0.5 if not declared or declared % 1 else 1.0  # whole seconds may be rounded down
+        if declared and seconds - declared >= max(slack, 0.1 * seconds):
+            raise ConfigError(
+                f"its row gives a duration of {declared:g} s, but the audio lasts {seconds:.2f} s. To read whole "
+                "files, set the source's columns: {duration: none}. To read that much from the start, set type: nemo."
+            )
+        return audio
+    if declared and (audio.length is not None or entry.held):
+        seconds = _seconds(audio)
+        misfit = abs(seconds - declared)
+        if misfit <= _ROUNDING_SECONDS and entry.start + declared - seconds > misfit:
+            return audio  # it is already cut, and its times say where it came from
+    try:
+        return _segment(recording, entry, following, "refuse")
+    except BadItem as error:
+        raise BadItem(f"{error} (if the clips are already cut, set the source's columns: {{offset: none}})") from None
+
+
+def read_audio(recording: Recording, entry: Entry, following: Entry | None, past_end: PastEnd) -> Audio:
+    if entry.is_guessed:
+        audio = _borne_out(recording, entry, following)
+    elif entry.start is None:
         audio = _whole(recording, entry, past_end)
     else:
         audio = _segment(recording, entry, following, past_end)
     if (channels := entry.channels) is None:
         return audio
-    return Audio(audio.sample_rate, audio.length, lambda: (pick_channels(block, channels) for block in audio.blocks()))
+
+    def picked(block: Array) -> Array:
+        return block if entry.may_be_mixed_down and block.shape[1] == 1 else pick_channels(block, channels)
+
+    return Audio(audio.sample_rate, audio.length, lambda: map(picked, audio.blocks()))

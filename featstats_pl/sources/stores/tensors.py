@@ -2,10 +2,10 @@
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from tokenize import TokenError
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,29 @@ def in_blocks(frames: Array, blob: Blob | None = None) -> Iterator[Array]:
         yield frames[start : start + step]
         if blob is not None:
             blob.release()
+
+
+class StoredArray(NamedTuple):
+    values: Array
+    blob: Blob | None = None  # what they are mapped from
+    is_bfloat16: bool = False  # NumPy has none, so it is loaded as float16
+    is_frames: bool = False  # already [frames, D]
+    beside: Callable[[str], Any] = {}.get  # the other arrays of its file, by name
+
+    def blocks(self, axis: Axis, real_frames: Callable[[tuple[int, ...]], Array | None]) -> Iterator[Array]:
+        """Each [frames, D]. `real_frames` gets the shape without the features, and may give a mask over the frames."""
+        frames = self.values
+        if not self.is_frames:
+            frames = as_frames(self.values, axis)
+            shape = list(self.values.shape)
+            if frames.size != len(frames):
+                del shape[int(axis)]
+            mask = real_frames(tuple(shape))
+            frames = frames if mask is None else frames[mask]
+        blocks = in_blocks(frames, self.blob)
+        if self.is_bfloat16:  # the upper half of a float32
+            return ((block.view("<u2").astype("<u4") << 16).view("<f4") for block in blocks)
+        return blocks
 
 
 @lru_cache(maxsize=4096)  # NumPy's parser takes as long as summing a short utterance

@@ -1,0 +1,124 @@
+"""Rows from JSON in which they are nested: under a key, by their ids, or as the segments of a recording."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+from types import SimpleNamespace
+from typing import Any
+
+import ijson
+
+from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few
+from featstats_pl.io.text import open_text, printable
+from featstats_pl.sources.entry import Request
+from featstats_pl.sources.rows.json_records import Record, records, shared_out
+from featstats_pl.sources.rows.roles import AUDIO_COLUMNS, column_name, payload_names
+
+_NOT_ROWS = ("sources", "tracks", "files")  # lists inside one record of Lhotse or CAIMAN
+_OF_THE_RECORDING = ("segments", "id", "key", "duration", "text", "subsets")
+_HELD_OUT = re.compile("dev|test|valid|eval", re.IGNORECASE)
+
+
+@contextmanager
+def _as_utf8(path: str) -> Iterator[Any]:
+    with open_text(path) as file:
+        try:
+            yield SimpleNamespace(read=lambda size: file.read(size).encode(errors="surrogateescape"))
+        except ijson.JSONError as error:
+            raise FeatstatsError(printable(f"{path}: not valid JSON: {str(error).splitlines()[0]}.")) from None
+
+
+def lists_of_rows(path: str, request: Request) -> Iterator[str]:
+    """The keys of the file's first object that hold a list of rows. None if that object is a row itself."""
+    payloads = payload_names(request)
+    found = set(_NOT_ROWS)
+    key, item = "", None
+    with _as_utf8(path) as file:
+        for prefix, event, value in ijson.parse(file):
+            if not prefix:
+                if event == "map_key":
+                    key, item = value, None if value in found else f"{value}.item"
+                elif event != "start_map":
+                    return
+            elif prefix == item and event == "map_key" and column_name(value) in payloads:
+                found.add(key)
+                item = None
+                yield key
+            elif prefix == key and event == "string" and column_name(key) in payloads and "." in value[-6:]:
+                return
+
+
+def has_list_of_rows(path: str, request: Request) -> bool:
+    with suppress(FeatstatsError):  # `records` names the line, and takes the NaN that Python writes
+        return any(lists_of_rows(path, request))
+    return False
+
+
+def _under_keys(path: str, request: Request) -> Iterator[Any]:
+    keys = list(lists_of_rows(path, request))
+    chosen = [key for key in keys if key in (request.source.subsets or ())]
+    if len(keys) > 1 and not chosen:
+        raise ConfigError(
+            printable(f"{path} has several lists. Set the source's subsets to some of: {first_few(keys)}.")
+        )
+    for key in chosen or keys:
+        with _as_utf8(path) as file:
+            for record in ijson.items(file, f"{key}.item", use_float=True, multiple_values=True):
+                if type(record) is not dict:
+                    raise FeatstatsError(printable(f"{path}: {key} must hold objects, but holds {record!r:.60}."))
+                yield record
+
+
+def _is_chosen(segment: Record, request: Request, path: str) -> bool:
+    """GigaSpeech and WenetSpeech keep every subset in one file, and mark each segment with its own."""
+    subsets = [str(name).strip("{}") for name in segment.get("subsets") or ()]
+    asked = request.source.subsets
+    if asked and "subsets" in segment:
+        return any(name.strip("{}") in subsets for name in asked)
+    for name in filter(_HELD_OUT.match, subsets):
+        raise ConfigError(printable(f"{path} holds segments of {name}. Set the source's subsets to those to count."))
+    return True
+
+
+def _segments(recording: Record, request: Request, path: str) -> list[Record]:
+    segments = recording["segments"]
+    columns = request.source.columns
+    is_turned_off = columns and (columns.offset or "").lower() == "none"
+    if is_turned_off or type(segments) is not list or not all(type(one) is dict for one in segments):
+        return [recording]
+    shared = {name: value for name, value in recording.items() if column_name(name) not in _OF_THE_RECORDING}
+    return [shared | segment for segment in segments if _is_chosen(segment, request, path)]
+
+
+def flattened(row: Record, column: str) -> Record:
+    """Where the audio's cell is an object, such as {path, start, end}, its other fields become columns."""
+    cell = row[column]
+    inner = next((name for name in AUDIO_COLUMNS if name in cell), None)
+    others = {name: value for name, value in cell.items() if name not in AUDIO_COLUMNS and value is not None}
+    return row | others | {column: cell[inner]} if inner else row
+
+
+def json_rows(path: str, request: Request, *, with_segments: bool) -> Iterator[tuple[int, Record]]:
+    """(its line, or its number where the rows lie under a key; the row)."""
+    if has_list_of_rows(path, request):
+        found = shared_out(enumerate(_under_keys(path, request), 1), request.share)
+    else:
+        found = records(path, request.share)
+    payloads = payload_names(request)
+    for line, record in found:
+        if dict not in map(type, record.values()) and "segments" not in record:  # nearly always
+            if not record.get("_skipme"):  # NeMo's mark
+                yield line, record
+            continue
+        is_by_id = all(type(value) is dict and name not in payloads for name, value in record.items())  # SpeechBrain
+        rows = [{"id": name, **value} for name, value in record.items()] if is_by_id else [record]
+        if with_segments:
+            rows = list(
+                chain.from_iterable(_segments(row, request, path) if "segments" in row else [row] for row in rows)
+            )
+        for row in rows:
+            for column in [name for name, cell in row.items() if type(cell) is dict and column_name(name) in payloads]:
+                row = flattened(row, column)
+            if not row.get("_skipme"):
+                yield line, row
