@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -18,7 +18,8 @@ from featstats_pl.base.compat import unordered_loading
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.base.processes import descendants, end_processes, terminate_with_descendants
 from featstats_pl.data.envelopes import InEnvelopes, opened
-from featstats_pl.data.reader import Reader, Task
+from featstats_pl.data.reader import Reader
+from featstats_pl.data.task import Task
 
 NumberedTasks = Iterable[tuple[int, Task]]
 LastStage = Callable[[Reader, NumberedTasks], Iterator[Any]]
@@ -84,7 +85,7 @@ def _unchanged(message: Any) -> Any:
 
 def run_in_workers(
     dataset: SpeechDataset, workers: int, *, start_method: str | None, in_order: bool, pinned: bool
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     """All that the last stage yields, from `workers` processes, or from this one if that is 0."""
     messages: Iterable[Any] = dataset
     with warnings.catch_warnings():

@@ -1,31 +1,35 @@
-"""Running `StatsModule` under a Trainer of our own, for `fit()` and for the commands."""
+"""Running `StatsModule` under a Trainer of our own, or without one."""
 
 import json
-import signal
 import tempfile
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import torch
+from lightning.pytorch import Trainer
 
 from featstats_pl.base.documents import as_document
 from featstats_pl.base.imports import user_object
+from featstats_pl.base.signals import ending_signals
 from featstats_pl.cluster.launch import quiet_lightning, ranks_started, trainer_for
 from featstats_pl.cluster.layout import RankLayout, resolve_layout, started_by
 from featstats_pl.cluster.ranks import Ranks, joined_ranks, place_in_group
 from featstats_pl.config.load import ConfigLike, load_config
-from featstats_pl.data.pipeline import Pipeline
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.output.public_result import Result
+from featstats_pl.passes.forward_only import plain_arithmetic
 from featstats_pl.passes.job import Job
 from featstats_pl.passes.module import StatsModule
 
 
 def fit(config: ConfigLike, overrides: Sequence[str] = ()) -> Result:
-    """Do what `featstats fit` does, from a script or a notebook, and return the result. Example::
+    """Do what `featstats fit` does, from a script or a notebook, and return the result.
 
-        result = featstats_pl.fit("stats.yaml", ["data.max_duration=20"])
-        result.mean  # float64 [D]
+    Example:
+        >>> import featstats_pl
+        >>> result = featstats_pl.fit("configs/stats.yaml", ["frontend.n_mels=64", "output.dir=narrow"])
+        >>> result.mean.shape
+        (64,)
 
     `config` is a YAML file, a mapping or a DictConfig. This process is the first rank, and starts the others that
     `trainer.devices` calls for; your script is not run again. Under torchrun or srun, every rank must call it.
@@ -53,22 +57,21 @@ def _arguments_for_children(job: Job, stack: ExitStack) -> list[str]:
 def run_job(
     job: Job,
     layout: RankLayout,
-    pipeline: Pipeline | None = None,
+    prepared: PreparedData | None = None,
     on_joined: Callable[[Ranks], None] = lambda ranks: None,
 ) -> StatsModule:
-    pipeline = pipeline or Pipeline(job.config)
-    module = StatsModule._for(job, pipeline)
+    prepared = prepared or PreparedData(job.config)
+    module = StatsModule(prepared)
+    module.job = job
     with ExitStack() as stack:
         arguments = []
         if layout.launcher is None:  # what is wrong with these is said before other ranks are started or a folder made
             job.check()
             if job.config.data.class_path:
                 user_object(job.config.data.class_path, "data.class_path")
-            _ = pipeline.sources, pipeline.frontend
+            _ = prepared.sources, prepared.frontend
             arguments = _arguments_for_children(job, stack) if layout.local_size > 1 else []
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):  # Lightning leaves its own after a failure
-                stack.callback(signal.signal, number, signal.getsignal(number) or signal.SIG_DFL)
+        stack.enter_context(ending_signals())  # Lightning leaves its own handlers after a failure
         stack.enter_context(quiet_lightning())
         if layout.size > 1:
             stack.enter_context(ranks_started(layout, arguments))
@@ -79,4 +82,19 @@ def run_job(
             if isinstance(stop, NameError) and not isinstance(stop.__context__, KeyboardInterrupt):
                 raise
             raise stop.__context__ or stop from None
+    return module
+
+
+def run_in_place(job: Job, prepared: PreparedData, device: torch.device, trainer: Trainer | None = None) -> StatsModule:
+    """The module's hooks in a plain loop, where Lightning's is not ours to use: in a callback or a function."""
+    module = StatsModule()
+    try:
+        with plain_arithmetic(device):
+            module.plan(job, prepared, device, trainer, shows_progress=True)
+            for number, batch in enumerate(module.val_dataloader()):
+                module.validation_step(batch, number)
+            module.on_validation_epoch_end()
+    except BaseException as error:
+        module.release(error)
+        raise
     return module

@@ -21,7 +21,7 @@ from featstats_pl.sources.manifests.files import is_table
 from featstats_pl.sources.paths import HEADERLESS_SUFFIXES, LIST_SUFFIXES, VIDEO_SUFFIXES, format_of, has_suffix, walk
 from featstats_pl.sources.resolver import Resolver, names_in
 from featstats_pl.sources.rows.delimited import has_columns, holds_tokens
-from featstats_pl.sources.rows.json_records import is_json, records
+from featstats_pl.sources.rows.json_records import is_empty, is_json, records
 from featstats_pl.sources.rows.nested import has_list_of_rows
 from featstats_pl.sources.shard import NeededLabels
 
@@ -110,11 +110,11 @@ def _of_json(path: str, request: Request) -> str | None:
 def _of_text(place: str, request: Request) -> str | None:
     """For a manifest or a list under any name, such as filelist.train."""
     config = request.source
+    if is_empty(place):
+        raise FeatstatsError(f"{printable(place)} is empty, so it lists no utterances.")
     if is_json(place) or has_suffix(place, _JSON_SUFFIXES):
         return _of_json(place, request)
     first = next(names_in(place), (0, ""))[1]
-    if not first:
-        raise FeatstatsError(f"{printable(place)} is empty, so it lists no utterances.")
     is_list = has_suffix(place, LIST_SUFFIXES)
     if config.payload_column or is_table(place) or (request.stored and holds_tokens(place)):
         return "table"

@@ -39,7 +39,7 @@ class Entry:
     link_target: str | None = None  # where a folder holds a link to the file
     inode: int = 0  # with its device, where listing the file has shown it
     held: Any = None  # where the row holds the payload: what loads it, or an array's (bytes, type, shape)
-    padding: Any = None  # as `stores.padding.Padding`, where the row has it
+    padding: tuple[str, str, Any, bool] | None = None  # as `stores.padding.Padding`, where the row has it
     is_guessed: bool = False  # only its columns' names say what its times mean, so the audio has to bear that out
     may_be_mixed_down: bool = False  # its channel may only say where a mono clip came from
 

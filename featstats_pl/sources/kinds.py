@@ -1,7 +1,7 @@
 """Every source type. A new one is a reader and a row here."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from featstats_pl.config.source import Columns
@@ -44,8 +44,8 @@ class SourceType:
 
 
 def _array_files(kind: files.ArrayKind, **more: Any) -> SourceType:
-    usual = {"files": kind.entries, "options": _ARRAY_FILES, "suffixes": kind.suffixes, "roles": padding.ROLES}
-    return SourceType(**(usual | more), stored=True, is_local=True)
+    usual = SourceType(files=kind.entries, options=_ARRAY_FILES, roles=padding.ROLES, suffixes=kind.suffixes)
+    return replace(usual, stored=True, is_local=True, **more)
 
 
 SOURCES = {

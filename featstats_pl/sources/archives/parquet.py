@@ -31,6 +31,7 @@ from featstats_pl.sources.stores.sidecars import decoded
 # The payload is found by its type, and no path is a command.
 PARQUET = Dialect({"audio": (), "id": ("id",), "text": TEXT_FIELDS}, runs_commands=False)
 _RATE_FIELDS = ("sampling_rate", "sample_rate", "sr")
+_READ_AS_A_TABLE = "Set type: table to read those, or columns: {offset: none} to read whole files."
 _MOST_CHANNELS = 64
 
 
@@ -194,6 +195,7 @@ class ParquetShard(RowShard):
             roles = mapping.roles(tuple(dict.fromkeys(rows.schema.names + inner)), True)
             needed = {*roles.columns, *_RATE_FIELDS, *(padding_names(request.source.columns) if self.stored else ())}
             labels = [name for name in rows.schema.names if name in needed and name != column]
+            has_segments = "segments" in rows.schema.names and roles.offset == ABSENT and not mapping.names_span
             declared = {ABSENT + "rate": _declared_rate(rows.schema, column)}
             for first, batch, progress in self._batches(file, rows, [column, *labels], in_order):
                 cells = batch.column(column)
@@ -201,6 +203,8 @@ class ParquetShard(RowShard):
                 for at, position in enumerate(range(first, first + len(batch))):
                     if chosen is None or position in chosen:
                         parts = _parts(cells[at])
+                        if has_segments and parts.keys() == {"path"}:
+                            raise ConfigError(f"{self.name} lists segments of files. {_READ_AS_A_TABLE}")
                         row = declared | {name: values[name][at] for name in labels} | parts
                         yield HeldRow(
                             _entry(mapping, position, row, parts, roles), position, f"row {position}", progress

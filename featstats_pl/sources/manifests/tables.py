@@ -10,36 +10,30 @@ from featstats_pl.sources.entry import BadLine, Entry, Request, integer
 from featstats_pl.sources.paths import format_of
 from featstats_pl.sources.resolver import Resolver
 from featstats_pl.sources.rows import delimited
-from featstats_pl.sources.rows.json_records import Record, is_json, records, shared_out
+from featstats_pl.sources.rows.json_records import Record, is_empty, is_json, records, shared_out
 from featstats_pl.sources.rows.mapping import RowMapping
-from featstats_pl.sources.rows.nested import flattened, json_rows
-from featstats_pl.sources.rows.roles import Dialect, payload_names
+from featstats_pl.sources.rows.nested import json_records, unnested
+from featstats_pl.sources.rows.roles import Dialect
 from featstats_pl.sources.rows.row_groups import all_rows
 
 TABLE = Dialect(has_notes=False, subfolders=("clips", "wavs"))  # of Common Voice and LJ Speech
 CAIMAN = Dialect({"audio": ("fname",), "id": (), "text": ("transcript",), "duration": ("original_duration",)}, "label")
 
 
-def _arrow_rows(path: str, request: Request) -> Iterator[tuple[int, Record]]:
-    for line, row in shared_out(enumerate(all_rows(path), 1), request.share):
-        column = next((name for name in payload_names(request) if isinstance(row.get(name), dict)), None)
-        yield line, flattened(row, column) if column else row
-
-
 def entries_in(
     path: str, request: Request, dialect: Dialect, mapping: type[RowMapping] = RowMapping
 ) -> Iterator[Entry]:
     """Of any container, told by its content."""
-    if format_of(path) == "parquet":
-        return mapping(path, request, dialect).entries(_arrow_rows(path, request))
-    if is_json(path):
-        return mapping(path, request, dialect).entries(json_rows(path, request, with_segments=not dialect.has_notes))
+    is_arrow = format_of(path) == "parquet"
+    if not is_arrow and is_empty(path):
+        return iter(())
+    if is_arrow or is_json(path):
+        found = shared_out(enumerate(all_rows(path), 1), request.share) if is_arrow else json_records(path, request)
+        return mapping(path, request, dialect).entries(unnested(found, path, request, dialect))
     if request.stored and delimited.holds_tokens(path):
         return mapping(path, request, dialect).entries(delimited.token_rows(path, request))
     layout = delimited.find_layout(path, request)
     if layout is None:
-        if not any(lines(path)):
-            return iter(())
         raise FeatstatsError(
             f"{path}: no line names a column of audio, such as path or wav. Set the source's columns: {{audio: NAME}}."
         )

@@ -91,7 +91,11 @@ def _spread_over_lines(path: str) -> Iterator[tuple[int, Record]]:
 
 def _head(path: str) -> str:
     with open_text(path) as file:
-        return file.read(4096).lstrip()
+        return file.read(1 << 16).lstrip()
+
+
+def is_empty(path: str) -> bool:
+    return "".join(_head(path).split()) in ("", "[]", "{}")
 
 
 def is_json(path: str) -> bool:

@@ -46,7 +46,7 @@ class RowMapping:
         self.resolve = Resolver(path, request.source, dialect.subfolders)
         self.roles = lru_cache(maxsize=256)(partial(find_roles, path=path, request=request, dialect=dialect))
         columns = request.source.columns
-        self._names_span = bool(columns and columns.offset)
+        self.names_span = bool(columns and columns.offset)
         self._names_channel = bool(columns and columns.channel)
         self._wants_text = request.wanted.any_text
         self._suffix = ""  # that the last name without one needed
@@ -137,7 +137,7 @@ class RowMapping:
         else:
             is_nemo = self.dialect.duration == "span" and roles.offset == "offset"
             entry.key = TRUNCATED if (roles.id, roles.audio) == ("key", "wav") else None  # as WeNet does
-            entry.is_guessed = not is_nemo and not self._names_span
+            entry.is_guessed = not is_nemo and not self.names_span
             entry.start = 0.0 if start is None else self._seconds(start, roles.offset, line)
             if end is None or (is_nemo and entry.duration and not (columns and columns.end)):
                 entry.length = entry.duration or None
@@ -191,5 +191,5 @@ class RowMapping:
             entry.length = entry.duration
             entry.key = ROUNDED
         else:
-            entry.is_guessed = self.dialect.duration == "checked" and not self._names_span
+            entry.is_guessed = self.dialect.duration == "checked" and not self.names_span
         return entry

@@ -1,9 +1,8 @@
 """Rows from JSON in which they are nested: under a key, by their ids, or as the segments of a recording."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,10 +12,12 @@ from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few
 from featstats_pl.io.text import open_text, printable
 from featstats_pl.sources.entry import Request
 from featstats_pl.sources.rows.json_records import Record, records, shared_out
-from featstats_pl.sources.rows.roles import AUDIO_COLUMNS, column_name, payload_names
+from featstats_pl.sources.rows.roles import AUDIO_COLUMNS, USUAL_NAMES, Dialect, column_name, has_times, payload_names
 
 _NOT_ROWS = ("sources", "tracks", "files")  # lists inside one record of Lhotse or CAIMAN
-_OF_THE_RECORDING = ("segments", "id", "key", "duration", "text", "subsets")
+_NESTING = {dict, list}
+_SEGMENT_LISTS = ("segments", "utterances")
+_OF_THE_RECORDING = (*_SEGMENT_LISTS, *USUAL_NAMES["id"], *USUAL_NAMES["text"], "duration", "subsets")
 _HELD_OUT = re.compile("dev|test|valid|eval", re.IGNORECASE)
 
 
@@ -82,43 +83,47 @@ def _is_chosen(segment: Record, request: Request, path: str) -> bool:
 
 
 def _segments(recording: Record, request: Request, path: str) -> list[Record]:
-    segments = recording["segments"]
+    """A row for each of its segments, if it has a list of them with times, and has no times of its own."""
+    key = next((key for key in _SEGMENT_LISTS if type(recording.get(key)) is list), None)
     columns = request.source.columns
-    is_turned_off = columns and (columns.offset or "").lower() == "none"
-    if is_turned_off or type(segments) is not list or not all(type(one) is dict for one in segments):
+    if key is None or (columns and (columns.offset or "").lower() == "none") or has_times(recording, request):
+        return [recording]
+    shapes = {tuple(segment) if type(segment) is dict else () for segment in recording[key]}
+    if not all(has_times(names, request) for names in shapes):
         return [recording]
     shared = {name: value for name, value in recording.items() if column_name(name) not in _OF_THE_RECORDING}
-    return [shared | segment for segment in segments if _is_chosen(segment, request, path)]
+    return [shared | segment for segment in recording[key] if _is_chosen(segment, request, path)]
 
 
-def flattened(row: Record, column: str) -> Record:
+def _flattened(row: Record, payloads: tuple[str, ...]) -> Record:
     """Where the audio's cell is an object, such as {path, start, end}, its other fields become columns."""
-    cell = row[column]
-    inner = next((name for name in AUDIO_COLUMNS if name in cell), None)
-    others = {name: value for name, value in cell.items() if name not in AUDIO_COLUMNS and value is not None}
-    return row | others | {column: cell[inner]} if inner else row
+    for column, cell in row.items():
+        if type(cell) is dict and column_name(column) in payloads:
+            inner = next((name for name in AUDIO_COLUMNS if name in cell), None)
+            others = {name: value for name, value in cell.items() if name not in AUDIO_COLUMNS and value is not None}
+            row = row | others | {column: cell[inner]} if inner else row
+    return row
 
 
-def json_rows(path: str, request: Request, *, with_segments: bool) -> Iterator[tuple[int, Record]]:
-    """(its line, or its number where the rows lie under a key; the row)."""
+def json_records(path: str, request: Request) -> Iterator[tuple[int, Record]]:
+    """(its line, or its number where the records lie under a key; the record)."""
     if has_list_of_rows(path, request):
-        found = shared_out(enumerate(_under_keys(path, request), 1), request.share)
-    else:
-        found = records(path, request.share)
+        return shared_out(enumerate(_under_keys(path, request), 1), request.share)
+    return records(path, request.share)
+
+
+def unnested(
+    found: Iterable[tuple[int, Record]], path: str, request: Request, dialect: Dialect
+) -> Iterator[tuple[int, Record]]:
     payloads = payload_names(request)
     for line, record in found:
-        if dict not in map(type, record.values()) and "segments" not in record:  # nearly always
-            if not record.get("_skipme"):  # NeMo's mark
-                yield line, record
-            continue
-        is_by_id = all(type(value) is dict and name not in payloads for name, value in record.items())  # SpeechBrain
-        rows = [{"id": name, **value} for name, value in record.items()] if is_by_id else [record]
-        if with_segments:
-            rows = list(
-                chain.from_iterable(_segments(row, request, path) if "segments" in row else [row] for row in rows)
-            )
+        rows = [record]
+        if not _NESTING.isdisjoint(map(type, record.values())):
+            if all(type(value) is dict and name not in payloads for name, value in record.items()):  # SpeechBrain's
+                rows = [{"id": name, **value} for name, value in record.items()]
+            rows = [_flattened(row, payloads) for row in rows]
+            if not dialect.has_notes:
+                rows = [segment for row in rows for segment in _segments(row, request, path)]
         for row in rows:
-            for column in [name for name, cell in row.items() if type(cell) is dict and column_name(name) in payloads]:
-                row = flattened(row, column)
-            if not row.get("_skipme"):
+            if not row.get("_skipme"):  # NeMo's mark
                 yield line, row

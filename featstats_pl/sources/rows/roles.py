@@ -1,8 +1,9 @@
 """Which column plays which role. The same names mean the same in every container."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few
@@ -75,6 +76,7 @@ class Roles(NamedTuple):
 ABSENT = "\0"
 
 
+@lru_cache(maxsize=4096)
 def column_name(text: str) -> str:
     """As names are compared: "File Name" is file_name."""
     return re.sub(r"[\s-]+", "_", text.strip().lower())
@@ -86,6 +88,13 @@ def payload_names(request: Request) -> tuple[str, ...]:
     if given and not given.isdigit():
         return (column_name(given),)
     return AUDIO_COLUMNS + ARRAY_COLUMNS if request.stored else AUDIO_COLUMNS
+
+
+def has_times(names: Iterable[str], request: Request) -> bool:
+    """Whether one of these columns gives a segment's start."""
+    named = request.source.columns and request.source.columns.offset
+    starts = (column_name(named),) if named else USUAL_NAMES["offset"]
+    return any(name in starts or _IN_SECONDS.sub("", name) in starts for name in map(column_name, names))
 
 
 def _refuse_unread_spans(names: Sequence[str], found: dict[str, list[str]], path: str, dialect: Dialect) -> None:

@@ -30,6 +30,7 @@ HDF5_SUFFIXES = (".h5", ".hdf5")
 _AUDIO_MAGIC = (b"RIFF", b"fLaC", b"OggS", b"NIST", b"ID3")
 _SAFETENSORS_TYPES = {
     "BF16": "<f2",
+    "BOOL": "?",
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
     **{f"{sign}{bits}": f"<{sign.lower()}{bits // 8}" for sign in "IU" for bits in (8, 16, 32, 64)},
 }

@@ -2,6 +2,7 @@
 
 import re
 import struct
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def _compressed(blob: Blob, kind: bytes) -> Array:
     return np.take_along_axis((quartiles @ shares).astype(np.float32), codes, axis=1).T
 
 
-def _header(blob: Blob) -> tuple[bytes, int, int, int]:
+def _header(blob: Blob) -> tuple[Any, ...]:
     """After the mark of binary data: (its kind, where its body starts, rows, columns)."""
     if blob.read(0, 1) == b"\4":  # integers, each after its size
         return b"IV", 5, *struct.unpack_from("<xi", blob.data), 1

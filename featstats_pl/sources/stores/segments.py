@@ -31,6 +31,7 @@ TRUNCATED = "truncated"  # its times are rounded down to samples
 SAMPLES = "samples"  # its start and end count samples
 
 _ROUNDING_SECONDS = 0.1
+_TWO_DECIMALS = 0.01
 _HEADERS = (b"RIFF", b"RF64", b"fLaC", b"NIST", b"OggS", b"FORM")
 
 
@@ -140,14 +141,15 @@ def _borne_out(recording: Recording, entry: Entry, following: Entry | None) -> A
         slack = 0.5 if not declared or declared % 1 else 1.0  # whole seconds may be rounded down
         if declared and seconds - declared >= max(slack, 0.1 * seconds):
             raise ConfigError(
-                f"its row gives a duration of {declared:g} s, but the audio lasts {seconds:.2f} s. To read whole "
-                "files, set the source's columns: {duration: none}. To read that much from the start, set type: nemo."
+                f"its row gives a duration of {declared:g} s, but the audio lasts {seconds:.2f} s. In the source's "
+                "columns, set duration: none to read whole files, or end: duration to read that much of each."
             )
         return audio
     if declared and (audio.length is not None or entry.held):
         seconds = _seconds(audio)
         misfit = abs(seconds - declared)
-        if misfit <= _ROUNDING_SECONDS and entry.start + declared - seconds > misfit:
+        overshoot = entry.start + declared - seconds
+        if misfit <= _ROUNDING_SECONDS and (overshoot > misfit or (entry.held and misfit <= _TWO_DECIMALS)):
             return audio  # it is already cut, and its times say where it came from
     try:
         return _segment(recording, entry, following, "refuse")

@@ -53,7 +53,7 @@ class StoredArray(NamedTuple):
     blob: Blob | None = None  # what they are mapped from
     is_bfloat16: bool = False  # NumPy has none, so it is loaded as float16
     is_frames: bool = False  # already [frames, D]
-    beside: Callable[[str], Any] = {}.get  # the other arrays of its file, by name
+    beside: Callable[[str], Any] = lambda _: None  # the other arrays of its file, by name
 
     def blocks(self, axis: Axis, real_frames: Callable[[tuple[int, ...]], Array | None]) -> Iterator[Array]:
         """Each [frames, D]. `real_frames` gets the shape without the features, and may give a mask over the frames."""
