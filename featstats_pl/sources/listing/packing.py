@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
 from functools import lru_cache
 from itertools import islice, repeat
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ BYTES_PER_SECOND = 32_000
 USUAL_BYTES = 10 * BYTES_PER_SECOND
 _BATCH = 1024  # entries; a column at a time is faster than an entry at a time
 _MARSHAL_VERSION = 2  # later ones write equal values in different ways
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 _NAMES = tuple(field.name for field in fields(Entry))
 _all_fields = attrgetter(*_NAMES)
 # With the last part of its id, its key and what a filter sees of its transcript, these are an entry's outline.
@@ -66,16 +67,22 @@ def _numbers(values: Sequence[Any]) -> Array:
 
 def _spans(entries: Columns) -> Array:
     """uint64: where in its file each utterance starts. Stored arrays and composed cuts say that with their key."""
+    starts: Array = _numbers(entries["start"]).clip(0).view(np.uint64) * _MIXER
+    if set(entries["store"]) == {"audio"} and not any(entries["channels"]) and not any(entries["member"]):
+        return starts
     keys = [None if store == "audio" else key for store, key in zip(entries["store"], entries["key"], strict=True)]
     channels = [channels or [0] for channels in entries["channels"]]
-    return _hashes(keys, _numbers(entries["start"]).clip(0).tolist(), channels, entries["member"])
+    spans: Array = starts ^ _hashes(keys, channels, entries["member"]) ^ _hashes([None], [[0]], [None])
+    return spans
 
 
-def _real_paths(entries: Columns, real_folder: Callable[[str], str]) -> Iterator[str]:
+def _real_paths(entries: Columns, real_folder: Callable[[str], str]) -> list[str]:
     """Links are followed in folders' names, and in those files' names that a folder's listing has seen."""
-    for path, target in zip(entries["path"], entries["link_target"], strict=True):
-        folder, _, name = path.rpartition("/")
-        yield target or (f"{real_folder(folder)}/{name}" if path[:1] == "/" else redact(path))
+    parts = map(methodcaller("rpartition", "/"), entries["path"])
+    return [
+        target or (f"{real_folder(folder)}/{name}" if path[:1] == "/" else redact(path))
+        for path, target, (folder, _, name) in zip(entries["path"], entries["link_target"], parts, strict=True)
+    ]
 
 
 def _runs(entries: Columns) -> tuple[Array, Array]:
@@ -95,7 +102,8 @@ def _python_hashes(texts: Sequence[str]) -> Array:
 
 
 def _weights(entries: Columns) -> Array:
-    sizes, durations = _numbers(entries["size"]), _numbers(entries["duration"])
+    sizes = _numbers(entries["size"])
+    durations = _numbers(entries["duration"])
     return np.select([sizes > 0, durations > 0], [sizes, durations * BYTES_PER_SECOND], USUAL_BYTES).astype(np.float32)
 
 
@@ -105,21 +113,26 @@ def _pack(some: list[Entry], request: Request, real_folder: Callable[[str], str]
         for one in filter(attrgetter("transcript"), some):
             load_transcript(one)  # a filter goes by it, so it is part of the outline
     entries: Columns = dict(zip(_NAMES, zip(*map(_all_fields, some), strict=True), strict=True))
-    lengths = [len(text) if wanted.text_length and text is not None else None for text in entries["text"]]
+    lengths: list[int | None] = [None] * count
+    if wanted.text_length:
+        lengths = [None if text is None else len(text) for text in entries["text"]]
     if not wanted.text:
         entries["text"] = lengths
-    are_commands = [isinstance(path, Command) for path in entries["path"]]
+    are_commands = list(map(isinstance, entries["path"], repeat(Command)))
     if any(are_commands):
         entries["path"] = list(map(str, entries["path"]))
     records = list(_marshalled(*entries.values(), are_commands))
 
-    ids = list(map(redact, entries["id"]))  # the same when a URL is signed again
+    ids = entries["id"]
+    if ":" in (joined := "".join(ids)) or "|" in joined:
+        ids = list(map(redact, ids))  # the same when a URL is signed again
     last_parts = [name.rpartition("/")[2].encode("utf-8", "replace") for name in ids]
     keys = entries["key"]
     if {"lhotse_audio", "lhotse_features"} & set(entries["store"]):
         keys = [without_places(key) if isinstance(key, str) else key for key in keys]
     are_sound = [problem is None for problem in entries["problem"]]
-    spans, inodes = _spans(entries), np.array(entries["inode"], np.int64).view(np.uint64)
+    spans = _spans(entries)
+    inodes = np.array(entries["inode"], np.int64).view(np.uint64)
     files, starts = _runs(entries)
     columns: dict[str, Array] = {
         "size": np.fromiter(map(len, records), np.int32, count),

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from itertools import chain, islice, pairwise
+from statistics import mode
 from typing import NamedTuple
 
 from featstats_pl.base import limits
@@ -96,8 +97,13 @@ def find_layout(path: str, request: Request) -> TableLayout | None:
         raise BadLine(
             path, head[data - 1][0], f"{problem}. Set columns: {{audio: NAME}} to one of: {first_few(above, 30)}"
         )
-    split_row = _names if quoting else _cells
-    return TableLayout(delimiter, None, head[0][0], quoting, [split_row(row, delimiter) for _, row in head])
+    # A quoted cell of the first row may hold a tab or a line break, so the other rows show the width.
+    width = mode(row.count(delimiter) + 1 for _, row in reversed(head))
+    if quoting:
+        examples = [_names(row, delimiter) for _, row in head]
+    else:
+        examples = [cells for _, cells, _ in _plain(iter(head), delimiter, width)]
+    return TableLayout(delimiter, None, head[0][0], quoting, examples)
 
 
 def has_columns(path: str, request: Request) -> bool:

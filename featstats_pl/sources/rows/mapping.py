@@ -53,7 +53,8 @@ class RowMapping:
 
     def entries(self, rows: Iterable[tuple[int, Record]]) -> Iterator[Entry]:
         """Of (line, row). The first row must have every column that the source names."""
-        names, roles = None, None
+        names = None
+        roles = None
         for line, row in rows:
             if row.keys() != names or roles is None:
                 names = row.keys()
@@ -89,9 +90,12 @@ class RowMapping:
         """An entry that says no more than where the row's audio or array is."""
         written: Any = row.get(roles.audio)
         stored = self.request.stored
-        is_plain = type(written) is str and written.endswith(_COMMON_SUFFIXES) and written[0] not in "${"
-        if is_plain and not stored and self.dialect.runs_commands and "\0" not in written:
-            return audio_entry(written, written, self.resolve, line)  # nearly always, and long manifests wait for this
+        is_audio = type(written) is str and written.endswith(_COMMON_SUFFIXES) and not stored
+        # Nearly always, and long manifests wait for this.
+        if is_audio and written[0] not in "${" and ":" not in written and "\0" not in written:
+            entry = Entry(written, self.resolve.file(written, line))
+            entry.line = line
+            return entry
         if roles.audio == ABSENT:
             raise BadLine(self.path, line, f"set columns: {{audio: NAME}} to one of: {first_few(row, 30)}")
         if stored and isinstance(values := _numbers_in(written), list):
@@ -109,7 +113,7 @@ class RowMapping:
         return (array_entry if stored else audio_entry)(str(written), address, self.resolve, line)
 
     def _seconds(self, value: Any, name: str, line: int, lowest: float = 0) -> float:
-        if self.delimiter and "," in value:
+        if self.delimiter and "," in (value or ""):
             if self.delimiter != ";" and _COMMA_OR_THOUSANDS.fullmatch(value):
                 raise BadLine(self.path, line, f"the comma in {name} {value} could mark decimals or thousands")
             value = value.replace(",", ".") if "." not in value else value
@@ -138,7 +142,7 @@ class RowMapping:
             is_nemo = self.dialect.duration == "span" and roles.offset == "offset"
             entry.key = TRUNCATED if (roles.id, roles.audio) == ("key", "wav") else None  # as WeNet does
             entry.is_guessed = not is_nemo and not self.names_span
-            entry.start = 0.0 if start is None else self._seconds(start, roles.offset, line)
+            entry.start = 0.0 if roles.offset == ABSENT else self._seconds(start, roles.offset, line)
             if end is None or (is_nemo and entry.duration and not (columns and columns.end)):
                 entry.length = entry.duration or None
             elif (last := self._seconds(end, roles.end, line, lowest=-1)) != -1:
@@ -171,7 +175,9 @@ class RowMapping:
         if roles.labels:
             self._set_labels(entry, row, roles)
         duration = row.get(roles.duration)
-        if duration is not None and duration != "":
+        if type(duration) is float and 0 <= duration < 1e15:
+            entry.duration = duration
+        elif duration is not None and duration != "":
             entry.duration = self._seconds(duration, roles.duration, entry.line)
         if self.request.stored:
             self._set_padding(entry, row, roles)

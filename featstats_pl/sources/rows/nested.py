@@ -117,13 +117,13 @@ def unnested(
 ) -> Iterator[tuple[int, Record]]:
     payloads = payload_names(request)
     for line, record in found:
+        if _NESTING.isdisjoint(map(type, record.values())) and "_skipme" not in record:  # nearly always
+            yield line, record
+            continue
         rows = [record]
-        if not _NESTING.isdisjoint(map(type, record.values())):
-            if all(type(value) is dict and name not in payloads for name, value in record.items()):  # SpeechBrain's
-                rows = [{"id": name, **value} for name, value in record.items()]
-            rows = [_flattened(row, payloads) for row in rows]
-            if not dialect.has_notes:
-                rows = [segment for row in rows for segment in _segments(row, request, path)]
-        for row in rows:
-            if not row.get("_skipme"):  # NeMo's mark
-                yield line, row
+        if all(type(value) is dict and name not in payloads for name, value in record.items()):  # SpeechBrain's
+            rows = [{"id": name, **value} for name, value in record.items()]
+        rows = [_flattened(row, payloads) for row in rows]
+        if not dialect.has_notes:
+            rows = [segment for row in rows for segment in _segments(row, request, path)]
+        yield from ((line, row) for row in rows if not row.get("_skipme"))  # NeMo's mark
