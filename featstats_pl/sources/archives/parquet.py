@@ -135,7 +135,9 @@ class ParquetShard(RowShard):
         elif self.stored and any("struct" in str(schema.field(name).type) for name in likely):
             raise needs_front_end(self.name)
         elif self.stored:
-            likely = [name for name in kinds if kinds[name] in ("numbers", "bytes")] or usual[:1]
+            likely = [name for name in kinds if kinds[name] in ("numbers", "bytes") or name in usual[:1]]
+            if likely == ["audio"] and kinds["audio"] == "numbers":
+                raise needs_front_end(self.name)
         elif len(likely) != 1:
             likely = ["audio"] if "audio" in usual else likely or usual[:1]
         if len(likely) != 1:

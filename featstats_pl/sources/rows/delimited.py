@@ -23,7 +23,7 @@ _MOST_LINES_IN_A_CELL = 100  # of a TSV, where an open quote may also be plain t
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _WAV2LETTER = re.compile(r"\S+ +(\S+) +\d+(\.\d*)?( |$)")
 _WAV2LETTER_COLUMNS = ["id", "audio", "milliseconds", "text"]
-_TOKENS = re.compile(r"(?:(\S*?[^\d\s|]\S*?|\d+(?=[|\t]\d+ ))[\s|]+)?(\d[\d\s]*)")
+_TOKENS = re.compile(r"(?:([^\s|]*[^\d\s|]\d*|\d+(?=[|\t]\d+ ))[\s|]+)?(\d[\d\s]*)")
 TOKEN_SUFFIXES = (".km", ".km.gz")
 
 

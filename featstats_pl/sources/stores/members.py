@@ -4,6 +4,8 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from featstats_pl.base.errors import BadItem, NothingToCount
 from featstats_pl.config.source import SourceConfig
@@ -13,6 +15,7 @@ from featstats_pl.io.fetch import fetch, open_place
 from featstats_pl.io.remote import is_url
 from featstats_pl.io.tar import MOST_LINK_HOPS, Member
 from featstats_pl.sources.entry import Entry
+from featstats_pl.sources.stores.sidecars import json_beside, load_json
 
 ANY_SUFFIX = ".*"  # ends the name of a member whose manifest does not give its format
 _LABELS = (".json", ".nometa")  # what Lhotse's Shar keeps beside the data, under the same stem
@@ -125,6 +128,11 @@ class File:
         if isinstance(self._fetched, BadItem):
             raise self._fetched.with_traceback(None)
         return self._fetched
+
+    @cached_property
+    def json(self) -> dict[str, Any]:
+        """What lies beside it. Parsed once, since a file may hold many arrays."""
+        return load_json(json_beside(self.entry))
 
     def _fetch(self) -> Blob:
         path, member = self.entry.path, self.entry.member

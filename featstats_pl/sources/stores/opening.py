@@ -22,7 +22,7 @@ from featstats_pl.sources.shard import Item, NeededLabels, Signal
 from featstats_pl.sources.stores import array_files, kaldi_matrix, lhotse_calls, lhotse_stores, segments
 from featstats_pl.sources.stores.members import File, OpenArchive
 from featstats_pl.sources.stores.padding import Padding, find_padding, real_frames
-from featstats_pl.sources.stores.sidecars import json_beside, load_json
+from featstats_pl.sources.stores.sidecars import json_beside
 from featstats_pl.sources.stores.tensors import StoredArray, as_frames, load_npy
 
 
@@ -158,7 +158,7 @@ class OpenStore:
         """From its row, or else from its file or the JSON beside that."""
         if entry.padding or array.is_frames:
             return entry.padding
-        return find_padding(self._reading.source.columns, array.beside, load_json(json_beside(entry)).get)
+        return find_padding(self._reading.source.columns, array.beside, self._file_of(entry).json.get)
 
     def _frames(self, entry: Entry) -> Iterator[Array]:
         source = self._reading.source

@@ -33,7 +33,9 @@ def load_json(path: str | None) -> dict[str, Any]:
         return {}
     try:
         record = json.loads(bytes(fetch(path).data))
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if getattr(error, "msg", "") == "Extra data":  # JSON Lines, such as a manifest of the same name
+            return {}
         raise BadItem(f"{path}, which may hold its padding mask, is not valid JSON") from None
     return record if isinstance(record, dict) else {}
 
