@@ -14,7 +14,7 @@ for requirement in project["dependencies"] + extras["all"]:
         sys.exit(f"pyproject.toml: {requirement} needs a lower bound, for the oldest stack to test.")
     print(requirement.replace(">=", "==") if sys.argv[1] == "oldest" else requirement)
 for tool in extras["dev"]:
+    if sys.argv[1] == "oldest" and tool.startswith("onnx"):
+        continue  # its torch cannot export an FFT
     if not tool.startswith(project["name"]):
         print(re.split("[<>=]", tool)[0])  # the newest release that fits the stack
-if sys.argv[1] == "oldest":  # a later torchaudio installs beside an old torch, but does not load
-    print(next(one for one in project["dependencies"] if one.startswith("torch>=")).replace(">=", "audio=="))

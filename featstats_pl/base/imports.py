@@ -2,9 +2,12 @@
 
 import importlib
 import os
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from inspect import signature
+from traceback import walk_tb
 from types import ModuleType
 from typing import Any
 
@@ -16,11 +19,58 @@ from featstats_pl.base.redaction.secrets import redact_message
 HYDRA_KEYS = frozenset({"_args_", "_convert_", "_recursive_"})  # among `init_args`, they have Hydra build the class
 
 
+def _torchaudio_failure(error: BaseException | None) -> BaseException | None:
+    """The error of `import torchaudio`, if that is behind this one. Hydra and transformers wrap it in their own."""
+    while error is not None:
+        if isinstance(error, ModuleNotFoundError) and error.name == "torchaudio":
+            return error
+        for frame, _ in walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__") == "torchaudio" and frame.f_code.co_name == "<module>":
+                return error
+        error = error.__cause__
+    return None
+
+
+def _torchaudio_mismatch(purpose: str, failure: BaseException) -> FeatstatsError:
+    from importlib import metadata
+
+    import torch
+
+    try:
+        problem = f"torchaudio {metadata.version('torchaudio')} does not load"
+    except metadata.PackageNotFoundError:
+        problem = "none is installed"
+    # Each torch had a torchaudio of its own until 2.11, which serves all later ones.
+    release = re.split(r"[^\d.]", torch.__version__)[0].rstrip(".")
+    fitting = f"torchaudio=={release}" if torch.__version__ < "2.11.0a0" else "torchaudio>=2.11"
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+    return FeatstatsError(
+        f"{purpose} needs torchaudio, but {problem} beside torch {torch.__version__} ({failure}). Install the one that "
+        f"matches, from the index that your torch came from ({build}): "
+        f'pip install --force-reinstall --no-deps "{fitting}"'
+    )
+
+
+@contextmanager
+def _explaining_torchaudio(purpose: str) -> Iterator[None]:
+    """pip installs a torchaudio beside a torch that it was not built for, and its own error names only a symbol."""
+    try:
+        yield
+    except FeatstatsError:
+        raise
+    except Exception as error:
+        failure = _torchaudio_failure(error)
+        if failure is None:
+            raise
+        raise _torchaudio_mismatch(purpose, failure) from None
+
+
 def optional(name: str, purpose: str, package: str | None = None) -> ModuleType:
     """Import a library of the `all` extra, or say how to install it. `package` is its name for pip, if that differs."""
     package = package or name.partition(".")[0]
     try:
-        return importlib.import_module(name)
+        with _explaining_torchaudio(purpose):
+            return importlib.import_module(name)
     except ImportError as error:
         raise FeatstatsError(f"{purpose} needs {package} ({error}). Install it with: pip install {package}") from None
 
@@ -44,7 +94,8 @@ def user_object(dotted_path: str, key: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # `python -m` looks there; the installed command would not
     try:
-        return getattr(_holder(module), name)
+        with _explaining_torchaudio(f"{key}: '{dotted_path}'"):
+            return getattr(_holder(module), name)
     except (ImportError, AttributeError) as error:
         raise ConfigError(
             f"{key}: cannot import '{dotted_path}': {error}. Run from your project's folder, or put it on PYTHONPATH."
@@ -56,7 +107,8 @@ def _built_by_hydra(node: Mapping[str, Any], key: str) -> Any:
     from omegaconf import OmegaConf
 
     try:
-        return hydra.utils.instantiate(OmegaConf.create(escaped(dict(node)), flags={"allow_objects": True}))
+        with _explaining_torchaudio(key):
+            return hydra.utils.instantiate(OmegaConf.create(escaped(dict(node)), flags={"allow_objects": True}))
     except hydra.errors.InstantiationException as error:
         raise ConfigError(redact_message(f"{key}: {' '.join(str(error).split())}")) from None
 
@@ -93,4 +145,5 @@ def user_instance(class_path: str, init_args: Mapping[str, Any], key: str) -> An
         raise ConfigError(f"{key}: the arguments do not fit {class_path}: {error}.") from None
     if HYDRA_KEYS & init_args.keys():
         return _built_by_hydra({"_target_": class_path, **init_args}, key)
-    return cls(**{name: built(value, key) for name, value in arguments.items()})
+    with _explaining_torchaudio(f"{key}: '{class_path}'"):
+        return cls(**{name: built(value, key) for name, value in arguments.items()})
