@@ -19,6 +19,7 @@ from featstats_pl.frontends.mel_maths import MelMaths
 from featstats_pl.frontends.steps import FrameSpan
 from train_hooks.lengths import frame_counts
 from train_hooks.normalize import Normalize
+from train_hooks.waveform_checks import check_lengths, check_unpadded, check_waveforms
 
 log = logging.getLogger("featstats_pl")
 
@@ -53,6 +54,13 @@ def _rows(counts: Tensor, steps: int, stride: int) -> FrameSpan:
     first, last = torch.where(real, starts, places), torch.where(real, starts + counts - 1, places)
     wanted = starts + torch.arange((steps + stride - 1) // stride, device=counts.device) * stride
     return FrameSpan(first.flatten(), last.flatten(), wanted.flatten())
+
+
+def _at_least(size: Any, least: int) -> Any:
+    """Under torch.jit.trace a size is a tensor, and `max` would keep the branch that the example took."""
+    if isinstance(size, Tensor):
+        return size.clamp_min(least)
+    return torch.sym_max(size, least)
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -130,17 +138,12 @@ class Features(ExactModule):
         What lies beyond a waveform's length does not matter. One that is too short for a frame gets length 0.
         """
         maths = self._ready_maths()
-        if waveforms.ndim != 2 or not waveforms.is_floating_point():
-            raise ValueError(
-                f"waveforms must be floats [B, samples], but are {waveforms.dtype} {list(waveforms.shape)}."
-            )
-        if waveforms.element_size() < 4:
-            raise ValueError(
-                f"waveforms were rounded to {waveforms.dtype}, whose noise the statistics do not know. Give float32: "
-                "in Lightning, use a mixed precision such as bf16-mixed, or let the loader compute the features."
-            )
+        check_waveforms(waveforms)
         if lengths is None:
+            check_unpadded(waveforms)
             lengths = torch.full(waveforms.shape[:1], waveforms.shape[1], device=waveforms.device)
+        else:
+            check_lengths(lengths, waveforms)
         lengths = frame_counts(waveforms[..., None], lengths).long()
         with _without_autocast(waveforms.device):
             waveforms = waveforms.to(maths.window.dtype)
@@ -154,12 +157,19 @@ class Features(ExactModule):
         framing, stride = maths.framing, maths.steps.stride
         counts = framing.frames_of(lengths).clamp_min(0) * (lengths + framing.zeros >= framing.shortest)
         # At least two rows, since torch.export treats sizes of 0 and 1 as cases of their own.
-        steps = torch.sym_max(framing.frames_of(waveforms.shape[1]), 2 * stride)
+        steps = _at_least(framing.frames_of(waveforms.shape[1]), 2 * stride)
         samples = _padded_alone(waveforms, lengths, framing, 1 + framing.length + (steps - 1) * framing.hop)
         frames = samples.unfold(1, 1 + framing.length, framing.hop).clone(memory_format=torch.contiguous_format)
         values = maths(frames.flatten(0, 1), _rows(counts, steps, stride) if maths.needs_rows else None)
         shape = (waveforms.shape[0], (steps + stride - 1) // stride, values.shape[1])
         return values.reshape(shape), (counts[:, 0] + stride - 1) // stride
+
+    def __prepare_scriptable__(self) -> None:
+        """torch.jit.script calls this first, and would otherwise fail deep in its compiler."""
+        raise RuntimeError(
+            "Features reaches TorchScript by tracing. Put torch.jit.trace(features.eval(), (waveforms, lengths)) in "
+            "its place, which takes any batch size and length, and then script your model."
+        )
 
     def extra_repr(self) -> str:
         return "" if self.maths is None else f"{self.options.preset}, {self.options.sample_rate} Hz"

@@ -50,6 +50,17 @@ def whisper_range(xp: Any, logs: Any, peak: Any) -> Any:
     return (xp.maximum(logs, peak - 8) + 4) / 4
 
 
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # older releases lack it
+
+
+def _fourier(frames: Tensor, size: int) -> tuple[Tensor, ...]:
+    """The real and the imaginary part. onnxruntime's FFT loses digits unless its size is a power of two."""
+    if _is_exporting() and size.bit_count() > 1 and torch.onnx.is_in_onnx_export():
+        basis = np.fft.rfft(np.eye(size))[: frames.shape[1]]
+        return tuple(frames @ frames.new_tensor(part.copy()) for part in (basis.real, basis.imag))
+    return torch.view_as_real(torch.fft.rfft(frames, size)).unbind(-1)
+
+
 class MelMaths(ExactModule):
     """The number of operations does not depend on the number of utterances, and none waits for the device."""
 
@@ -95,7 +106,7 @@ class MelMaths(ExactModule):
             if options.preemphasis_per_frame:
                 frames[:, 0] = frames[:, 1]
             own = torch.sub(own, frames[:, :-1], alpha=options.preemphasis)
-        real, imaginary = torch.view_as_real(torch.fft.rfft(own * window, options.n_fft)).unbind(-1)
+        real, imaginary = _fourier(own * window, options.n_fft)
         if options.spectrum == "magnitude" and not options.magnitude_offset and real.requires_grad:
             return torch.complex(real, imaginary).abs() @ filters  # a square root has no slope at zero
         spectrum = (real * real).addcmul_(imaginary, imaginary)
