@@ -18,7 +18,7 @@ MODULE_OF_PART = {
     "digests": "stages",
     "gpu": "speed",
     "encoders": "encoders",
-    "loader_setup": "loader",
+    **dict.fromkeys(("balance", "loader_setup"), "loader"),
     "sampling": "sampling",
 }
 

@@ -19,6 +19,7 @@ CLIPS = 600  # of 1 to 12 s: about an hour
 BATCH_SECONDS = 100
 FRAME_SECONDS = 0.01
 MANIFEST_LINES = 1_000_000
+RANKS = 4
 
 
 def _write_clips(folder: Path) -> None:
@@ -104,6 +105,48 @@ def loader(bench: Bench) -> None:
             row("yes" if perturbed else "no", *costs, *shares)
 
 
+def _steps_of_lhotse(seconds: np.ndarray, cap: float) -> list[list[np.ndarray]]:
+    from lhotse import CutSet, MonoCut
+    from lhotse.dataset import DynamicBucketingSampler
+
+    cuts = CutSet.from_cuts([MonoCut(str(number), 0, one, 0) for number, one in enumerate(seconds.tolist())])
+    options = {"max_duration": cap, "num_buckets": 30, "shuffle": True, "sync_buckets": True, "world_size": RANKS}
+    samplers = [DynamicBucketingSampler(cuts, rank=rank, **options) for rank in range(RANKS)]
+    return [[np.array([cut.duration for cut in batch]) for batch in sampler] for sampler in samplers]
+
+
+def _our_steps(bench: Bench, seconds: np.ndarray, each: int, size: int | None, cap: float | None) -> list[list]:
+    """`each` is the number of segments in a recording that can only be streamed."""
+    from featstats_pl.data.training.batching import BatchLayout
+
+    manifest = bench.data / "balance.jsonl"
+    rows = ({"audio_filepath": f"{n // each}.mp3", "offset": 12 * n, "duration": one} for n, one in enumerate(seconds))
+    manifest.write_text("\n".join(map(json.dumps, rows)))
+    epochs = _data_module(bench, manifest).train_dataloader().epochs
+    layout = BatchLayout(RANKS, 2 if each > 1 else 1, size, cap)
+    draws, packed = epochs.plan(0, epochs.continued(0, (), layout))
+    return [[seconds[draws.item[batch]] for batch in of_rank] for of_rank in packed.batches]
+
+
+def balance(bench: Bench) -> None:
+    """Of the plans for four ranks, from durations alone. No audio is read."""
+    bench.data.mkdir(parents=True, exist_ok=True)
+    seconds = np.random.default_rng(0).uniform(1, 12, 20_000).round(3)
+    plans = {
+        "Lhotse, 100 s": (_steps_of_lhotse(seconds, BATCH_SECONDS), BATCH_SECONDS),
+        "Files, 100 s": (_our_steps(bench, seconds, 1, None, BATCH_SECONDS), BATCH_SECONDS),
+        "Streams, 100 s": (_our_steps(bench, seconds, 100, None, BATCH_SECONDS), BATCH_SECONDS),
+        "Files, 16 clips": (_our_steps(bench, seconds, 1, 16, None), None),
+        "Streams, 16 clips": (_our_steps(bench, seconds, 100, 16, None), None),
+    }
+    header("Batches", "The slowest rank over the mean", "Padding", "Fullness")
+    for name, (steps, cap) in plans.items():
+        work = np.array([[len(batch) * batch.max() for batch in of_rank] for of_rank in steps])
+        speech = sum(batch.sum() for of_rank in steps for batch in of_rank)
+        slowest = work.max(axis=0).sum() / work.mean(axis=0).sum()
+        row(name, f"{slowest:.3f}x", f"{1 - speech / work.sum():.1%}", f"{speech / work.size / cap:.0%}" if cap else "")
+
+
 def _write_lines(count: int, folder: Path) -> None:
     with open(folder / "manifest.jsonl", "w") as manifest:
         for number, seconds in enumerate(np.random.default_rng(0).uniform(1, 12, count).round(3).tolist()):
@@ -128,4 +171,4 @@ def loader_setup(bench: Bench) -> None:
             row(start, f"{process.submit(_setup_seconds, bench, folder / 'manifest.jsonl').result():.1f}")
 
 
-PARTS = {"loader": loader, "loader_setup": loader_setup}
+PARTS = {"loader": loader, "balance": balance, "loader_setup": loader_setup}

@@ -15,7 +15,7 @@ from running import ROOT, Running, cli, start_python, stats
 import featstats_pl
 import train_hooks
 from featstats_pl.base import limits
-from featstats_pl.config import schema, training
+from featstats_pl.config import augment, schema
 from featstats_pl.config.frontend import FORMS
 from featstats_pl.config.inherited import INHERITED
 from featstats_pl.config.load import load_config
@@ -26,17 +26,19 @@ from featstats_pl.sources.kinds import SOURCES
 PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}
 SECTIONS = {
     "data": schema.DataConfig,
-    "data.augment": training.Augment,
+    "data.augment": augment.Augment,
     "stats": schema.StatsConfig,
     "output": schema.OutputConfig,
     "dump": schema.DumpConfig,
     "trainer": schema.TrainerConfig,
 }
 INLINE = {
-    "data.augment.speed": training.Speed,
-    "data.augment.trim_silence": training.TrimSilence,
-    "data.augment.noise": training.Noise,
-    "data.augment.spec_augment": training.SpecAugmentConfig,
+    "data.augment.speed": augment.Speed,
+    "data.augment.trim_silence": augment.TrimSilence,
+    "data.augment.noise": augment.Noise,
+    "data.augment.reverb": augment.Reverb,
+    "data.augment.crop": augment.Crop,
+    "data.augment.spec_augment": augment.SpecAugmentConfig,
     "data.batch": schema.BatchConfig,
     "stats.tokens": schema.TokensConfig,
 }

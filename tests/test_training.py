@@ -12,8 +12,8 @@ from running import Running, fit, rank_environments, stats, together, write_conf
 from samples import assert_moments, caiman_features, encoded, long_speech, speech, write, write_clips
 
 from featstats_pl import AudioDataModule, FeatstatsError
+from featstats_pl.config.augment import Augment
 from featstats_pl.config.frontend import WaveformOptions
-from featstats_pl.config.training import Augment
 from featstats_pl.data.training.augment import Augmentation
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from running import fit, stats
 from samples import RATE, write
-from training_runs import configure, data_module, names, write_archives, write_manifest
+from training_runs import compressed, configure, data_module, names, write_archives, write_manifest
 
 from featstats_pl import FeatstatsError
 from featstats_pl.data.training.batching import BatchLayout
@@ -42,8 +42,8 @@ def test_clips_of_1_to_12_seconds_are_planned_into_full_batches_with_little_padd
 
 
 @pytest.mark.parametrize("batch_size", [None, 5])
-def test_served_batches_stay_under_both_limits_and_each_archive_is_read_once(batch_size, opened_archives):
-    sources = write_manifest("a", 30), write_archives("b", 6, 10)
+def test_served_batches_stay_under_both_limits_and_each_stream_is_read_once(batch_size, opened_archives):
+    sources = write_manifest("a", 30), compressed(write_archives("b", 6, 10))
     configure(*sources, batch_duration=2, batch_size=batch_size, waveforms=True, augment={"speed": {}})
     loader = data_module().train_dataloader()
     for _ in range(3):

@@ -1,5 +1,6 @@
 """Small corpora, and a model that notes what it is given."""
 
+import gzip
 import json
 import zlib
 from pathlib import Path
@@ -45,6 +46,24 @@ def write_archives(name, count, each):
     for shard in range(count):
         write_tar(f"{name}-{shard}.tar", {key: (samples, key) for key, samples in clips[shard::count]})
     return f"{name}-*.tar"
+
+
+def compressed(pattern):
+    """The same archives, as ones that can only be streamed."""
+    for path in Path().glob(pattern):
+        path.write_bytes(gzip.compress(path.read_bytes(), 1))
+    return pattern
+
+
+def write_talks(count, each, suffix="flac"):
+    """Segments of 0.1 to 0.2 s, five to a second. Each one's transcript is its talk and its number."""
+    generator, lines = np.random.default_rng(0), []
+    for talk in range(count):
+        write(f"{talk}.{suffix}", encoded(np.roll(long_speech(each / 5), talk * 999), suffix.upper()))
+        for number in range(each):
+            span = {"offset": number / 5, "duration": generator.integers(100, 200) / 1000}
+            lines.append(json.dumps({"audio_filepath": f"{talk}.{suffix}", "text": f"{talk}-{number}", **span}))
+    return write("talks.jsonl", "\n".join(lines))
 
 
 def configure(*sources, frontend="caiman", **data):

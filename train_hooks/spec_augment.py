@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from featstats_pl.config.augment import SpecAugmentConfig
 from featstats_pl.config.load import ConfigLike, load_config
 from featstats_pl.config.section import validated
-from featstats_pl.config.training import SpecAugmentConfig
 from train_hooks.lengths import frame_counts
 
 

@@ -62,9 +62,9 @@ def open_audio(blob: Blob) -> Audio:
     if (audio.length or 0) > longest:
         raise BadItem(too_long)
 
-    def checked() -> Iterator[Array]:
-        count = 0
-        for block in audio.blocks():
+    def checked(start: int | None = None) -> Iterator[Array]:
+        count = start or 0
+        for block in audio.blocks() if start is None or not audio.blocks_from else audio.blocks_from(start):
             count += len(block)
             if audio.length is not None and count > audio.length:
                 raise BadItem(f"damaged, or files were joined: it goes on past the header's {audio.length:,} samples")
@@ -75,4 +75,4 @@ def open_audio(blob: Blob) -> Audio:
         if declared - count > allowed_error(declared, audio.sample_rate, piped=blob.piped):
             raise BadItem(f"truncated or damaged: the header gives {declared:,} samples, and {count:,} decode")
 
-    return replace(audio, blocks=checked, fresh=True)
+    return replace(audio, blocks=checked, blocks_from=audio.blocks_from and checked, fresh=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from featstats_pl.audio.flac_seeking import frame_before
 from featstats_pl.audio.length_tolerance import STRAY_BYTES, is_tag_or_padding
 from featstats_pl.audio.stream import Audio, block_rows
 from featstats_pl.base.arrays import Array
@@ -15,6 +16,7 @@ from featstats_pl.kernels.flac_frames import StreamInfo, decode_frames
 _START = re.compile(rb"fLaC[\0\x80]\0\0\x22")  # the magic, and the header of the STREAMINFO block
 _FRAME = re.compile(rb"\xff[\xf8\xf9]")
 _LAST_BLOCK = 0x80
+_ROWS_AFTER_A_SEEK = 1 << 16  # fewer than usual, since only one segment may be wanted
 _LENGTH_MASK = (1 << 36) - 1
 
 
@@ -60,9 +62,11 @@ def _format_of(frame: memoryview) -> tuple[int, int, int]:
 def open_flac(blob: Blob) -> Audio:
     start, (stream, length) = _first_frame(blob), _stream_info(blob)
 
-    def blocks() -> Iterator[Array]:
-        data, place, rows = np.frombuffer(blob.data.toreadonly(), np.uint8), np.array([start, 0, 0]), 0
-        count = wanted = block_rows(stream.channels)
+    def blocks(byte: int = start, rows: int = 0, wanted: int = block_rows(stream.channels)) -> Iterator[Array]:
+        """From the frame at `byte`, which `rows` samples precede."""
+        data = np.frombuffer(blob.data.toreadonly(), np.uint8)
+        place = np.array([byte, 0, 0])
+        count = wanted
         while count >= wanted:
             block = np.empty((wanted + stream.longest_frame - 1, stream.channels), np.float32)
             if count := decode_frames(data, place, stream, block):
@@ -82,4 +86,12 @@ def open_flac(blob: Blob) -> Audio:
         if rows != length and not _is_clean_end(rest, rows):
             raise BadItem(f"truncated or damaged: no whole frame follows after {rows / stream.rate:.2f} s")
 
-    return Audio(stream.rate, length, blocks)
+    def blocks_from(first: int) -> Iterator[Array]:
+        assert length is not None
+        byte, rows = frame_before(blob, start, stream, length, first)
+        for block in blocks(byte, rows, _ROWS_AFTER_A_SEEK):
+            if rows + len(block) > first:
+                yield block[max(0, first - rows) :]
+            rows += len(block)
+
+    return Audio(stream.rate, length, blocks, blocks_from if length else None, seeks_freely=False)

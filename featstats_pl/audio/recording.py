@@ -19,7 +19,7 @@ class Recording:
         self._restart(0)
 
     def _restart(self, start: int) -> None:
-        seek = self.audio.blocks_from
+        seek = self.audio.blocks_from if start or self.audio.seeks_freely else None
         self._blocks = seek(start) if seek else self.audio.blocks()
         self._held: deque[Array] = deque()
         self._held_from = self._decoded = start if seek else 0
@@ -39,7 +39,8 @@ class Recording:
             raise BadItem(f"the segment reaches {end / rate:.2f} s, but its recording ends at {length / rate:.2f} s")
 
     def _segment_blocks(self, start: int, stop: int | None, next_start: int | None) -> Iterator[Array]:
-        if start < self._held_from or (self.audio.blocks_from and start > self._decoded):
+        may_seek = self.audio.blocks_from and (self.audio.seeks_freely or not (self._decoded or self._failure))
+        if start < self._held_from or (may_seek and start > self._decoded):
             self._restart(start)
         position, index = self._held_from, 0
         while stop is None or position < stop:

@@ -15,7 +15,8 @@ class Audio:
     sample_rate: int
     length: int | None  # in samples, where the header gives it. The blocks may fall short by `slack.allowed_error`
     blocks: Callable[[], Iterator[Array]]
-    blocks_from: Callable[[int], Iterator[Array]] | None = None  # where seeking is exact and free
+    blocks_from: Callable[[int], Iterator[Array]] | None = None  # where seeking is exact
+    seeks_freely: bool = True  # if not, it is worth it only to get to the first segment
     fresh: bool = False  # nothing else holds the blocks, so they need no copy
 
 

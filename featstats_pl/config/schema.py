@@ -10,16 +10,15 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     field_validator,
-    model_validator,
 )
-from typing_extensions import Self
 
+from featstats_pl.config.augment import Augment, ClassSpec
+from featstats_pl.config.augment import SpecAugmentConfig as SpecAugmentConfig  # old checkpoints find it here
 from featstats_pl.config.frontend import FrontEndOptions, form_of
 from featstats_pl.config.section import Section
-from featstats_pl.config.source import Sources
-from featstats_pl.config.training import SpecAugmentConfig as SpecAugmentConfig  # old checkpoints find it here
+from featstats_pl.config.source import FilterKeys, Sources
 from featstats_pl.config.training import TrainingKeys
-from featstats_pl.config.values import Arguments, Names, Place, Share, Text, as_list, check_order, comma_separated
+from featstats_pl.config.values import Arguments, Names, Place, Share, Text, as_list, comma_separated
 
 BatchKey = Annotated[
     int | str, BeforeValidator(lambda key: int(key) if isinstance(key, str) and key.lstrip("-").isdigit() else key)
@@ -33,11 +32,8 @@ class BatchConfig(Section):
     sample_rate: PositiveInt | None = None
 
 
-class DataConfig(TrainingKeys):
+class DataConfig(TrainingKeys, FilterKeys):
     sources: Sources = Field(default_factory=list)
-    min_duration: NonNegativeFloat | None = None
-    max_duration: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = None
-    max_transcript_len: PositiveInt | None = None
     exclude: Annotated[list[Place], BeforeValidator(as_list)] = Field(default_factory=list)
     temperature: NonNegativeFloat | None = None
     seed: NonNegativeInt = 42
@@ -54,21 +50,14 @@ class DataConfig(TrainingKeys):
     allow_random: bool = False
     allow_repeats: bool = False
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        check_order(self, "min_duration", "max_duration")
-        return self
+    def filters_by_text(self, key: str = "sources") -> bool:
+        """Whether the sources under `data.<key>` need their transcripts' lengths."""
+        return any(one.max_transcript_len for one in (self, *getattr(self, key)))
 
     @property
-    def filters(self) -> dict[str, float]:
-        """Those that are on."""
-        limits = {name: getattr(self, name) for name in ("min_duration", "max_duration", "max_transcript_len")}
-        return {name: limit for name, limit in limits.items() if limit not in (None, float("inf"))}
-
-
-class ClassSpec(Section):
-    class_path: Text
-    init_args: Arguments = Field(default_factory=dict)
+    def augments(self) -> list[Augment]:
+        """The one that applies to each of `sources`."""
+        return [source.augment or self.augment for source in self.sources]
 
 
 class TokensConfig(Section):

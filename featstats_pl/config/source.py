@@ -3,11 +3,21 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+from typing_extensions import Self
 
 from featstats_pl.base import limits
+from featstats_pl.config.augment import Augment
 from featstats_pl.config.section import Section
-from featstats_pl.config.values import Names, Place, Text, as_list
+from featstats_pl.config.values import Names, Place, Text, as_list, check_order
 
 Column = Text | None  # its name, or its number from 1
 
@@ -37,7 +47,31 @@ def _as_axis(value: Any) -> Any:
     return value
 
 
-class SourceConfig(Section):
+class FilterKeys(Section):
+    """Under `data`, and on a source, whose own come first."""
+
+    min_duration: NonNegativeFloat | None = None
+    max_duration: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = None
+    max_transcript_len: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_order(self, "min_duration", "max_duration")
+        return self
+
+    @property
+    def filters(self) -> dict[str, float]:
+        """Those that are on."""
+        return {name: limit for name, limit in self.given_filters.items() if limit != float("inf")}
+
+    @property
+    def given_filters(self) -> dict[str, float]:
+        """A source lifts the limit under `data` with an infinite one."""
+        limits = {name: getattr(self, name) for name in FilterKeys.model_fields}
+        return {name: limit for name, limit in limits.items() if limit is not None}
+
+
+class SourceConfig(FilterKeys):
     path: Annotated[list[Text], BeforeValidator(as_list), Field(min_length=1)]
     type: Text | None = None
     name: Text | None = None
@@ -52,6 +86,14 @@ class SourceConfig(Section):
     feature_axis: Annotated[int | Literal["none"], BeforeValidator(_as_axis)] = -1
     weight: PositiveFloat | None = None
     repeat: PositiveFloat | None = None
+    augment: Augment | None = None  # in place of `data.augment`
+
+    @field_validator("augment")
+    @classmethod
+    def _of_waveforms(cls, augment: Augment | None) -> Augment | None:
+        if augment and augment.spec_augment:
+            raise ValueError("spec_augment runs in the model, on all sources alike. Put it under data.augment.")
+        return augment
 
     @model_validator(mode="before")
     @classmethod

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from featstats_pl.base.lightning_bases import Callback, LightningDataModule
@@ -22,6 +22,7 @@ from featstats_pl.data.training.epochs import Epochs
 from featstats_pl.data.training.loader import BatchLoader
 from featstats_pl.data.training.resuming import resume, warn_if_epoch_was_cut, warn_if_inside_epoch
 from featstats_pl.data.training.splits import check_trainable, evaluation_epochs, training_epochs
+from featstats_pl.data.training.tokenizer import Tokenizer
 from featstats_pl.frontends.identity import refuse_other_frontend
 
 # LightningCLI parses by this annotation. With a path type in it, it turns a mapping into text; with dict[str, Any], it
@@ -126,9 +127,11 @@ class AudioDataModule(LightningDataModule):
 
     def _reader(self, key: str) -> Reader:
         data, reader = self.config.data, self.prepared.training_reader
-        by_text = "max_transcript_len" in data.filters  # then transcripts in files of their own count for shard keys
+        by_text = data.filters_by_text(key)  # then transcripts in files of their own count for shard keys
         reader = replace(reader, wanted=replace(reader.wanted, text_length=by_text, fields=tuple(data.fields)))
-        return reader if key == "sources" or (key == "val_sources" and data.val_filters) else reader.unfiltered()
+        if key == "sources" or (key == "val_sources" and data.val_filters):
+            return reader
+        return replace(reader.unfiltered(), by_sources_filters=True)  # one that is written on a test source is meant
 
     def _planned(self, key: str, ranks: Ranks) -> list[Epochs]:
         """One for each loader."""
@@ -138,12 +141,14 @@ class AudioDataModule(LightningDataModule):
             share = self._own_share()
             surveyor = Surveyor(self.config, ranks, share.workers, share.first_on_node)
             if key == "sources":
-                self._epochs[key] = [training_epochs(surveyor, self._reader(key), self.prepared.mixture)]
+                self._epochs[key] = [
+                    training_epochs(surveyor, self._reader(key), self.prepared.mixture, self.prepared.augments)
+                ]
             else:
                 self._epochs[key] = evaluation_epochs(surveyor, self._reader(key), key)
         return self._epochs[key]
 
-    def _loaders(self, key: str, augmentation: Augmentation | None = None, *, in_step: bool) -> list[BatchLoader]:
+    def _loaders(self, key: str, augmentations: dict[str, Augmentation], *, in_step: bool) -> list[BatchLoader]:
         """`in_step`: a rank that is a step short would hang the others."""
         data, share, (rank, ranks) = self.config.data, self._own_share(), rank_and_ranks()
         return [
@@ -151,25 +156,44 @@ class AudioDataModule(LightningDataModule):
                 self._reader(key),
                 epochs,
                 data,
-                BatchLayout(ranks, share.lanes if epochs.corpus.streamed else 1, data.batch_size, data.batch_duration),
+                BatchLayout(
+                    ranks,
+                    share.lanes if epochs.corpus.streamed else 1,
+                    data.batch_size,
+                    data.batch_duration,
+                    data.open_streams,
+                ),
                 rank=rank,
                 workers=share.workers,
-                augmentation=augmentation,
+                augmentations=augmentations,
+                tokenizer=self._targets_from_text,
                 every_step=in_step and ranks > 1,
             )
             for epochs in self._planned(key, Ranks())
         ]
 
     def _evaluation_loaders(self, key: str, *, in_step: bool = True) -> BatchLoader | list[BatchLoader]:
-        loaders = self._loaders(key, in_step=in_step)
+        loaders = self._loaders(key, {}, in_step=in_step)
         return loaders[0] if loaders and not self.config.data.val_separate else loaders
 
+    @cached_property
+    def _targets_from_text(self) -> Tokenizer | None:
+        return Tokenizer(self.config.data.tokenizer) if self.config.data.tokenizer else None
+
+    @cached_property
+    def _by_source_augmentations(self) -> dict[str, Augmentation]:
+        """By source. Those with the same settings share one."""
+        frontend = self.prepared.frontend
+        made: dict[int, Augmentation] = {}
+        by_source = {}
+        for name, augment in self.prepared.augments.items():
+            if frontend and (augment.changes_waveforms or frontend.options.dither):
+                by_source[name] = made[id(augment)] = made.get(id(augment)) or Augmentation(augment, frontend.options)
+        return by_source
+
     def _new_train_loader(self) -> BatchLoader:
-        augment, frontend = self.config.data.augment, self.prepared.frontend
-        augmentation = None
-        if frontend and (augment.speed or augment.noise or augment.trim_silence or frontend.options.dither):
-            augmentation = Augmentation(augment, frontend.options)
-        return self._loaders("sources", augmentation, in_step=True)[0]
+        check_trainable(self.prepared)
+        return self._loaders("sources", self._by_source_augmentations, in_step=True)[0]
 
     def train_dataloader(self) -> BatchLoader:
         """Batches of (features [B, T, D], lengths [B], transcripts, ids), shuffled, mixed and augmented."""

@@ -10,6 +10,7 @@ from featstats_pl.base.errors import ConfigError
 from featstats_pl.base.imports import user_object
 from featstats_pl.base.user_code import code_digest, files_digest
 from featstats_pl.cluster.ranks import Ranks
+from featstats_pl.config.augment import Augment
 from featstats_pl.config.schema import Config
 from featstats_pl.data.content import DigestCache
 from featstats_pl.data.exclusion import Exclusion
@@ -54,9 +55,7 @@ class PreparedData:
     def bare_reader(self) -> Reader:
         """Without the front end: enough to tell what the data holds."""
         data, group_by = self.config.data, self.config.stats.group_by
-        wanted = NeededLabels(
-            text_length="max_transcript_len" in data.filters, field=None if group_by == "source" else group_by
-        )
+        wanted = NeededLabels(text_length=data.filters_by_text(), field=None if group_by == "source" else group_by)
         cache = DigestCache(self.config.output.dir) if data.sources else None
         return Reader(None, data.filters, data.on_error == "skip", wanted, self.excluded, data.read_timeout, cache)
 
@@ -100,6 +99,15 @@ class PreparedData:
         if len(set(names)) < len(names) and (mixture or any(source.repeat for source in data.sources)):
             raise ConfigError("data.sources: to be mixed, each source needs a name of its own.")
         return mixture
+
+    @cached_property
+    def augments(self) -> dict[str, Augment]:
+        """Of `data.sources`, by the same names."""
+        found: dict[str, Augment] = {}
+        for source, augment in zip(self.sources, self.config.data.augments, strict=True):
+            if found.setdefault(source.name, augment) != augment:
+                raise ConfigError("data.sources: to have an augment of its own, each source needs a name of its own.")
+        return found
 
     @cached_property
     def training_reader(self) -> Reader:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -56,6 +56,7 @@ class Reader:
     excluded: Exclusion = field(default_factory=Exclusion)
     read_timeout: float | None = None  # seconds
     cache: DigestCache | None = None  # with one, each task's content is digested as it is read
+    by_sources_filters: bool = True
 
     @property
     def axis(self) -> dict[str, Any] | None:
@@ -180,7 +181,7 @@ class Reader:
 
         assert self.frontend is not None
         utterance.planned_length = seconds
-        utterance.filtered_by = self.filtered_by(item, seconds)
+        utterance.filtered_by = self.filtered_by(item, shard, seconds)
         if utterance.filtered_by:
             return
         options, facts = self.frontend.options, utterance.facts
@@ -193,39 +194,42 @@ class Reader:
         utterance.seconds = facts.samples / facts.sample_rate
         if seconds is None:
             utterance.planned_length = utterance.seconds
-            utterance.filtered_by = self.filtered_by(item, utterance.seconds)
+            utterance.filtered_by = self.filtered_by(item, shard, utterance.seconds)
 
-    @property
-    def filters_by_duration(self) -> bool:
-        return "min_duration" in self.filters or "max_duration" in self.filters
+    def filters_of(self, shard: Shard) -> Mapping[str, float]:
+        return {**self.filters, **shard.filters} if shard.filters and self.by_sources_filters else self.filters
 
-    @property
-    def can_filter(self) -> bool:
-        return bool(self.filters or self.excluded)
+    def filters_by_duration(self, shard: Shard) -> bool:
+        filters = self.filters_of(shard)
+        return "min_duration" in filters or filters.get("max_duration", np.inf) < np.inf
+
+    def can_filter(self, shard: Shard) -> bool:
+        return bool(self.filters_of(shard) or self.excluded)
 
     def unfiltered(self) -> "Reader":
-        return replace(self, filters={}, excluded=Exclusion())
+        return replace(self, filters={}, excluded=Exclusion(), by_sources_filters=False)
 
     def judged(self, item: Item, shard: Shard) -> tuple[str | None, str | None]:
         """Before it is opened: (the key of the filter that drops it, its `exclusion_match` if that is `exclude`)."""
-        filtered_by = self.filtered_by(item, item.duration)
+        filtered_by = self.filtered_by(item, shard, item.duration)
         if self.excluded and (naming := self.excluded.line_naming(item, shard)):
             # A manifest may repeat an utterance, so its line is no part of the place.
             place = "" if filtered_by else printable(item.place).partition(f" ({shard.name}:")[0]
             return "exclude", exclusion_match(naming.line, shard.name, naming.number, place)
         return filtered_by, None
 
-    def filtered_by(self, item: Item, seconds: float | None) -> str | None:
+    def filtered_by(self, item: Item, shard: Shard, seconds: float | None) -> str | None:
         """The key of the filter that drops the item. `seconds` is None while its duration is not known."""
-        if item.text_length is not None and item.text_length >= self.filters.get("max_transcript_len", np.inf):
+        filters = self.filters_of(shard)
+        if item.text_length is not None and item.text_length >= filters.get("max_transcript_len", np.inf):
             return "max_transcript_len"
         if seconds is None:
-            if self.frontend is None and item.audio_digest is None and self.filters_by_duration:
+            if self.frontend is None and item.audio_digest is None and self.filters_by_duration(shard):
                 raise ConfigError(f"{item.place} has no duration, so data.min_duration and max_duration cannot apply.")
             return None
-        if seconds <= self.filters.get("min_duration", -1):
+        if seconds <= filters.get("min_duration", -1):
             return "min_duration"
-        return "max_duration" if seconds > self.filters.get("max_duration", np.inf) else None
+        return "max_duration" if seconds > filters.get("max_duration", np.inf) else None
 
     def reject(self, utterance: Utterance, error: BadItem) -> None:
         """Skip it, or raise if bad items are not to be skipped. One that is already dropped stays as it is."""

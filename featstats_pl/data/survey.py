@@ -58,7 +58,7 @@ class SurveyNeeds:
     def need_items(self, reader: Reader, shard: Shard) -> bool:
         if shard.key in self.known and self.known[shard.key].stamp == LISTING_ALONE:
             return False
-        if self.health or reader.can_filter or shard.count is None:
+        if self.health or reader.can_filter(shard) or shard.count is None:
             return True
         return self.lengths and bool(np.isnan(shard.durations()).any())
 
@@ -79,7 +79,7 @@ class SurveyNeeds:
 
     def _read(self, shard: Shard, reader: Reader, stamp: str | None) -> ShardIndex:
         rows, fields, excluded, in_frames, problem = [], set[str](), [], False, None
-        measuring = self.lengths or reader.filters_by_duration
+        measuring = self.lengths or reader.filters_by_duration(shard)
         for item in reader.items(Task(shard)):
             length, state = item.duration, KEPT
             dropped_by, exclusion = reader.judged(item, shard)
@@ -88,7 +88,7 @@ class SurveyNeeds:
                 try:
                     length = _opened_length(item, reader)
                     in_frames |= reader.frontend is None and item.duration is None
-                    dropped_by = reader.filtered_by(item, length) if reader.frontend else None
+                    dropped_by = reader.filtered_by(item, shard, length) if reader.frontend else None
                     state = KEPT if length else EMPTY
                 except NothingToCount:
                     state = KEPT if length else EMPTY

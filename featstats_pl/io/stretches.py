@@ -16,6 +16,16 @@ def is_local_file(place: str) -> bool:
     return not is_command(place) and os.path.isfile(place)
 
 
+def is_seekable_archive(place: str) -> bool:
+    """A local zip, or a tar that is not compressed."""
+    try:
+        with open(place if is_local_file(place) else os.devnull, "rb") as file:
+            head = file.read(262)
+    except OSError:
+        return False
+    return head.startswith(b"PK") or head.endswith(b"ustar")
+
+
 def is_worth_cutting(place: str, size: float) -> bool:
     return size >= 2 * STRETCH_BYTES and is_local_file(place)
 

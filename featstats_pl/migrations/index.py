@@ -28,5 +28,5 @@ def earlier_index(folder: Path, plan: Plan, reader: Reader, questions: SurveyNee
     return {
         shard.key: old[key]._replace(stamp=reader.stamp(Task(shard)))
         for shard, key in keys.items()
-        if key in old and not old[key].excluded and is_unchanged(shard, time_written(path))
+        if key in old and not (old[key].excluded or shard.filters) and is_unchanged(shard, time_written(path))
     }

@@ -61,4 +61,5 @@ def upgraded_result(record: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def upgraded_loader_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {**state, "content": None, "frontend": None}
+    legs = [{**leg, "open_streams": 4} for leg in state["legs"]]
+    return {**state, "legs": legs, "content": None, "frontend": None, "earlier_plan": True}

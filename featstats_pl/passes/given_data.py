@@ -9,6 +9,8 @@ from featstats_pl.config.load import ConfigLike, load_config
 from featstats_pl.data.module import AudioDataModule
 from featstats_pl.data.prepared import PreparedData
 
+_OF_THE_PASS = {"sources", "class_path", "exclude", "temperature"}
+
 GivenData = AudioDataModule | PreparedData | ConfigLike | None
 
 
@@ -59,7 +61,7 @@ def _refuse_other_data(own: PreparedData, theirs: PreparedData) -> None:
         data = prepared.config.data
         frontend = prepared.config.frontend
         return {
-            "data": data.model_dump(include={"sources", "class_path", "exclude", "temperature"}) | data.filters,
+            "data": data.model_dump(include=_OF_THE_PASS, exclude={"sources": {"__all__": {"augment"}}}) | data.filters,
             "frontend": frontend and frontend.model_dump(exclude={"dither"}),
         }
 

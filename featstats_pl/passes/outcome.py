@@ -45,7 +45,8 @@ def _about_the_run(config: Config, prepared: PreparedData) -> dict[str, str]:
         axes = (source.feature_axis_in_words for source in prepared.sources)
         rows["Feature axis"] = "; ".join(dict.fromkeys(filter(None, axes)))
     switched_off = ["dither"] if config.frontend and config.frontend.dither else []
-    switched_off += [name for name, setting in config.data.augment if setting is not None]
+    augments = [config.data.augment, *config.data.augments]
+    switched_off += dict.fromkeys(name for augment in augments for name in augment.switched_on)
     switched_off += [f"{name} (by stats_args)" for name in config.data.stats_args]
     rows["Switched off"] = ", ".join(switched_off) or "nothing was on"
     return {label: words for label, words in rows.items() if words}

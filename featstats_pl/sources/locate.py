@@ -9,7 +9,7 @@ from functools import cache
 
 from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few, suggest
 from featstats_pl.base.redaction.secrets import redact
-from featstats_pl.config.source import SourceConfig
+from featstats_pl.config.source import FilterKeys, SourceConfig
 from featstats_pl.io.fetch import is_command
 from featstats_pl.io.remote import is_url
 from featstats_pl.sources.addresses import needs_front_end, needs_no_front_end
@@ -25,7 +25,7 @@ from featstats_pl.sources.stores.feature_axis import refuse_unclear_axis
 _ARROW_CACHE = re.compile(r"/cache-[0-9a-f_of]+\.arrow$")
 _NUMBERED_SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.(?:arrow|parquet)")
 _SHARD_SUFFIXES = tuple(suffix for kind in SOURCES.values() if kind.shard for suffix in kind.suffixes)
-_FOR_EVERY_TYPE = ("path", "type", "name", "weight", "repeat")
+_FOR_EVERY_TYPE = (*FilterKeys.model_fields, "augment", "path", "type", "name", "weight", "repeat")
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,10 @@ def _named_shards(sources: list[PlannedSource]) -> list[Shard]:
     containers = ((source, members) for source, of_source in sources for members in of_source)
     for number, (source, members) in enumerate(containers):
         options = source.config.model_dump(include=_READING_OPTIONS)
+        filters = source.config.given_filters
+        options |= filters
         for shard in members:
+            shard.filters = filters or None
             shard.outline = digest(shard.outline, options, source.kind.past_end)
             key = digest(shard.key, shard.outline)
             copies[key] += 1

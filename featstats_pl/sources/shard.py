@@ -90,6 +90,7 @@ class Shard(ABC):
     # Set by the plan:
     source: str = ""
     source_type: str = ""
+    filters: Mapping[str, float] | None = None  # its source's own
     container: int = 0  # which manifest, folder or archive of the plan it comes from
 
     @abstractmethod
@@ -114,6 +115,10 @@ class Shard(ABC):
     def cluster_starts(self) -> Int64 | None:
         """The positions where a stretch begins that can be read alone at no extra cost. None: only the whole."""
         return None
+
+    def seekable(self, starts: Int64) -> Array:
+        """bool [clusters]: whether each item of the clusters that begin at `starts` can be reached alone."""
+        return np.zeros(len(starts), bool)
 
     def stretches(self) -> list[tuple[range, float]]:
         """(positions, about their bytes) for stretches that cover a large shard and can each be read alone.

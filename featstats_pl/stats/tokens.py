@@ -12,7 +12,8 @@ from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError
 from featstats_pl.stats.statistic import Options, Statistic
 
 if TYPE_CHECKING:
-    from featstats_pl.config.schema import ClassSpec, Config
+    from featstats_pl.config.augment import ClassSpec
+    from featstats_pl.config.schema import Config
 
 TOKENIZER_KEY = "stats.tokens.tokenizer"
 _CODE_ERROR = 0.05  # lilcom stores whole numbers inexactly

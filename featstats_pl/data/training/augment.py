@@ -1,31 +1,27 @@
-"""Waveform augmentation, for training only, in CAIMAN's order: trim, noise, speed, dither."""
-
-import os
+"""Waveform augmentation, for training only, in this order: trim, reverb, noise, speed, transforms, crop, dither."""
 
 import numpy as np
+import torch
 
-from featstats_pl.audio.decode import open_audio
-from featstats_pl.audio.recording import Recording
 from featstats_pl.audio.resample import resampled
-from featstats_pl.audio.stream import AudioFacts
-from featstats_pl.audio.waveform import waveform_blocks
-from featstats_pl.base.arrays import Float32, Int64
-from featstats_pl.base.errors import BadItem, FeatstatsError
-from featstats_pl.base.streams import joined
+from featstats_pl.base.arrays import Array, Float32, Int64
+from featstats_pl.base.errors import ConfigError, FeatstatsError
+from featstats_pl.base.imports import user_instance
+from featstats_pl.config.augment import OWN_SPEED, Augment, Speed, Transform
 from featstats_pl.config.frontend import WaveformOptions
-from featstats_pl.config.training import Augment, Noise, Speed
-from featstats_pl.io.blob import Blob
-from featstats_pl.sources.paths import AUDIO_SUFFIXES, data_among, expand, walk
+from featstats_pl.data.training.sounds import Sounds
+from featstats_pl.user_loaders.audit import random_state
 
 _TRIM_WINDOW = 2048  # samples, as in DALI's nonsilent_region
-OWN_SPEED = 100  # speeds are in hundredths, which keeps the resampler's filter small
 
 
-def draw_speeds(speed: Speed | None, count: int, generator: np.random.Generator) -> Int64:
+def draw_speeds(speed: Speed, count: int, generator: np.random.Generator) -> Int64:
     """[count], in hundredths. They are drawn before the batches are planned, so that the plan knows each length."""
-    if speed is None:
-        return np.full(count, OWN_SPEED)
-    rates = np.maximum(1, np.rint(OWN_SPEED * generator.uniform(speed.min_rate, speed.max_rate, count)))
+    if speed.rates:
+        drawn = generator.choice(speed.rates, count)
+    else:
+        drawn = generator.uniform(speed.min_rate, speed.max_rate, count)
+    rates = np.maximum(1, np.rint(OWN_SPEED * drawn))
     return np.where(generator.random(count) < speed.p, rates, OWN_SPEED).astype(np.int64)
 
 
@@ -38,53 +34,86 @@ def trim_silence(samples: Float32, threshold_db: float) -> Float32:
     return samples[loud[0] : loud[-1] + window]
 
 
-def _noise_files(noise: Noise) -> list[str]:
-    places = [place for found in expand([noise.path]) for place in data_among(found, AUDIO_SUFFIXES)]
-    files = [path for place in places for path in (walk(place, AUDIO_SUFFIXES) if os.path.isdir(place) else [place])]
-    if not files:
-        raise FeatstatsError(f"data.augment.noise.path: {noise.path} holds no audio.")
-    return files
+def _energy(samples: Array) -> float:
+    return float(np.square(samples, dtype=np.float64).sum())
+
+
+def with_noise(samples: Float32, noise: Float32, snr_db: float) -> Float32:
+    """Both have one length."""
+    if not noise.any() or not samples.any():  # no ratio can be set
+        return samples
+    return samples + np.float32(np.sqrt(_energy(samples) / _energy(noise) / 10 ** (snr_db / 10))) * noise
+
+
+def in_room(samples: Float32, response: Float32) -> Float32:
+    """As long and as loud as before, and with the direct sound where it was, so that labels and plans still fit."""
+    if not response.any() or not samples.any():
+        return samples
+    size = 1 << (len(samples) + len(response)).bit_length()
+    direct = int(abs(response).argmax())
+    heard = np.fft.irfft(np.fft.rfft(samples, size) * np.fft.rfft(response, size), size)[direct:][: len(samples)]
+    scaled: Float32 = (heard * np.sqrt(_energy(samples) / _energy(heard))).astype(np.float32)
+    return scaled
+
+
+class _UserTransform:
+    def __init__(self, spec: Transform) -> None:
+        self.spec = spec
+        self._module = user_instance(spec.class_path, spec.init_args, "augment.transforms")
+        if not callable(self._module):
+            raise ConfigError(f"augment.transforms: {spec.class_path} must be a module, or have __call__.")
+
+    def __call__(self, samples: Float32, seed: int) -> Float32:
+        """It draws from the global generators, so those are seeded for each utterance."""
+        try:
+            with random_state(seed), torch.no_grad():
+                given = self._module(torch.tensor(samples)[None])
+        except Exception as error:
+            raise FeatstatsError(
+                f"augment.transforms: {self.spec.class_path} raised {type(error).__name__} on [1, {len(samples)}] "
+                f"samples: {error}"
+            ) from error
+        given = given[0] if isinstance(given, tuple) else given  # torchaudio's Speed also returns lengths
+        if not (isinstance(given, torch.Tensor) and given.is_floating_point() and given.shape[:-1] == (1,)):
+            found = f"{given.dtype} {list(given.shape)}" if isinstance(given, torch.Tensor) else type(given).__name__
+            raise ConfigError(f"augment.transforms: {self.spec.class_path} must give floats [1, samples], not {found}.")
+        return given[0].float().contiguous().numpy()
 
 
 class Augmentation:
     def __init__(self, augment: Augment, options: WaveformOptions) -> None:
-        self.augment, self.options = augment, options
-        self._noise_files = _noise_files(augment.noise) if augment.noise else []
+        self.augment = augment
+        self.options = options
+        self._noises = augment.noise and Sounds(augment.noise.path, "augment.noise.path", options.sample_rate)
+        self._rooms = augment.reverb and Sounds(augment.reverb.path, "augment.reverb.path", options.sample_rate)
+        self._transforms = [_UserTransform(spec) for spec in augment.transforms]
+        self._is_random = bool(options.dither or {*augment.switched_on} - {"speed", "trim_silence", "spec_augment"})
 
     def __call__(self, samples: Float32, seed: list[int], speed: int = OWN_SPEED) -> Float32:
-        trim, noise = self.augment.trim_silence, self.augment.noise
+        """The same `seed` gives the same samples, in any process."""
+        augment = self.augment
         if not len(samples):
             return samples
-        if trim:
-            samples = trim_silence(samples, trim.threshold_db)
-        generator = np.random.default_rng(seed) if noise else None  # seeding one costs 2% of an utterance
-        if noise and generator and generator.random() < noise.p:
-            samples = self._with_noise(samples, generator.uniform(noise.min_snr_db, noise.max_snr_db), generator)
+        if augment.trim_silence:
+            samples = trim_silence(samples, augment.trim_silence.threshold_db)
+        if not self._is_random:  # seeding a generator costs 2% of an utterance
+            return resampled(samples, speed, OWN_SPEED, "torchaudio")
+
+        generator = np.random.default_rng(seed)
+        if augment.reverb and self._rooms and generator.random() < augment.reverb.p:
+            samples = in_room(samples, self._rooms.whole(generator))
+        if augment.noise and self._noises and generator.random() < augment.noise.p:
+            snr_db = generator.uniform(augment.noise.min_snr_db, augment.noise.max_snr_db)
+            samples = with_noise(samples, self._noises.stretch(len(samples), generator), snr_db)
         samples = resampled(samples, speed, OWN_SPEED, "torchaudio")
+        for transform in self._transforms:
+            if generator.random() < transform.spec.p:
+                samples = transform(samples, int(generator.integers(1 << 32)))
+        if augment.crop:
+            count = round(augment.crop.seconds * self.options.sample_rate)
+            samples = samples[generator.integers(max(0, len(samples) - count) + 1) :][:count]
         if self.options.dither:
             # Kaldi's dither is in the units of its scaled samples.
             amplitude = np.float32(self.options.dither / getattr(self.options, "scale", 1))
-            generator = generator or np.random.default_rng(seed)
             samples = samples + amplitude * generator.standard_normal(len(samples), np.float32)
         return samples
-
-    def _with_noise(self, samples: Float32, snr_db: float, generator: np.random.Generator) -> Float32:
-        path, rate = self._noise_files[generator.integers(len(self._noise_files))], self.options.sample_rate
-        try:
-            audio = open_audio(Blob.from_path(path))
-            needed = -(-len(samples) * audio.sample_rate // rate)
-            if audio.length is not None and audio.length > needed:
-                start = int(generator.integers(audio.length - needed + 1))
-                audio = Recording(audio).segment(start, start + needed, None)
-            blocks = waveform_blocks(audio, AudioFacts(), sample_rate=rate, channel="mix", resampler="soxr")
-            noise = joined(blocks)
-        except BadItem as error:
-            raise FeatstatsError(f"The noise file {path}: {error}.") from None
-        noise = np.resize(
-            np.roll(noise, generator.integers(len(noise) + 1) * (len(noise) != len(samples))), len(samples)
-        )
-        if not noise.any() or not samples.any():  # no ratio can be set
-            return samples
-        energy, noise_energy = (np.square(one, dtype=np.float64).sum() for one in (samples, noise))
-        noisy: Float32 = samples + np.float32(np.sqrt(energy / noise_energy / 10 ** (snr_db / 10))) * noise
-        return noisy

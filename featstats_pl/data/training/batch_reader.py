@@ -1,6 +1,6 @@
 """Reading the planned batches, in a worker. A batch depends on its step alone, and not on who reads it."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from featstats_pl.data.training.augment import Augmentation
 from featstats_pl.data.training.corpus import Corpus
 from featstats_pl.data.training.epochs import Planned
 from featstats_pl.data.training.examples import Example, examples
+from featstats_pl.data.training.tokenizer import Tokenizer
 from featstats_pl.data.workers import NumberedTasks
 from featstats_pl.stats.utterance import Skip, Utterance
 
@@ -41,7 +42,8 @@ class BatchReader:
     rank: int
     first_step: int
     seed: tuple[int, int]  # the config's, and the epoch
-    augmentation: Augmentation | None
+    augmentations: Mapping[str, Augmentation]  # by source
+    tokenizer: Tokenizer | None
     waveforms: bool
     every_step: bool  # whether an utterance is repeated where skips would leave a step without any
 
@@ -50,14 +52,16 @@ class BatchReader:
         items = self.planned.draws.item[draws]
         positions = self.corpus.position_of[items]
         waiting = dict(zip(positions.tolist(), draws.tolist(), strict=True))
+        task = Task(self.corpus.shards[self.corpus.shard_of[items[0]]], positions)
+        augmentation = self.augmentations.get(task.shard.source)
 
         def augment(samples: Float32, utterance: Utterance) -> Float32:
-            assert self.augmentation
+            assert augmentation
             draw = waiting[utterance.position]
-            return self.augmentation(samples, [*self.seed, draw], int(self.planned.draws.speed[draw]))
+            return augmentation(samples, [*self.seed, draw], int(self.planned.draws.speed[draw]))
 
-        task, lost = Task(self.corpus.shards[self.corpus.shard_of[items[0]]], positions), None
-        for position, found in examples(reader, task, augment if self.augmentation else None, waveforms=self.waveforms):
+        lost = None
+        for position, found in examples(reader, task, augment if augmentation else None, waveforms=self.waveforms):
             if isinstance(found, Skip):
                 found = found._replace(source=task.shard.source)
             if position is None:
@@ -82,10 +86,11 @@ class BatchReader:
         visits = _OpenVisits(self, reader, [batches[step] for step in steps])
         for step in steps:
             outcomes = [visits.take(draw) for draw in batches[step].tolist()]
-            examples = [one for one in outcomes if isinstance(one, Example)]
-            if not examples and self.every_step:
-                examples = [self._stand_in(reader, step)]
-            batch = collate(examples, reader.wanted.fields) if examples else None
+            kept = [one for one in outcomes if isinstance(one, Example)]
+            repeated = self.every_step and not kept
+            if repeated:
+                kept = [self._stand_in(reader, step)]
+            batch = collate(kept, reader.wanted.fields, self.tokenizer, repeated=repeated) if kept else None
             yield PlannedBatch(batch, [one for one in outcomes if isinstance(one, Skip)])
             if self.corpus.streamed:
                 visits.read_ahead(len(outcomes))

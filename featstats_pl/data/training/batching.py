@@ -1,8 +1,9 @@
 """Draws to batches of similar length, for each rank and step. Only lengths are used: nothing is read.
 
 Neighbouring draws form a pool, which is sorted by length and cut into batches. Loose files can be read in any order, so
-their batches are simply dealt round. Archives and segmented recordings are streamed, so there each rank has lanes, one
-for each worker, which take turns with the steps and each read a stretch of the epoch of their own.
+their batches are simply dealt round. Archives and segmented recordings are read in runs, so there each rank has lanes,
+one for each worker, which take turns with the steps and each read a stretch of the epoch of their own. At last, batches
+of about the same padded size are put into the same step, so that no rank waits for another.
 """
 
 import math
@@ -14,10 +15,11 @@ import numpy as np
 from featstats_pl.base.arrays import Int64
 from featstats_pl.data.training.draws import Draws
 
-POOL_BATCHES = 12
+POOL_BATCHES = 24
+FEWEST_POOL_BATCHES = 12
 POOL_BATCHES_BY_DURATION = 64  # pads clips of 1 to 12 s by 2 to 3%
 MOST_HELD_SECONDS = 3 * 3600  # a streamed pool is held in a worker's memory
-OPEN_CLUSTERS = 4  # read in turn, so that a pool mixes them
+OPEN_SEEKABLE_RUNS = 64  # read in turn, so that a pool mixes them
 _ROUNDING = 1 + 1e-6  # of float32 lengths: ten clips of 1.2 s fit in 12 s
 
 
@@ -28,6 +30,14 @@ class BatchLayout(NamedTuple):
     lanes: int  # in each rank
     batch_size: int | None
     batch_duration: float | None
+    open_streams: int = 4  # how many runs that can only be streamed are read in turn
+
+
+class PackingRules(NamedTuple):
+    """A saved position is one in the plan that its own rules gave."""
+
+    pool_batches: int = POOL_BATCHES
+    even_steps: bool = True
 
 
 class PackedEpoch(NamedTuple):
@@ -45,7 +55,7 @@ def fewest_steps(draws: Draws, chosen: Int64, layout: BatchLayout) -> int:
     return math.ceil(batches / layout.ranks)
 
 
-def _interleaved(draws: Draws, stretch: Int64) -> Int64:
+def _interleaved(draws: Draws, stretch: Int64, open_streams: int) -> Int64:
     """The same draws, with each stream's visits taken a few at a time and their draws in turn."""
     mixed = stretch.copy()
     for stream in np.unique(draws.stream[stretch]):
@@ -54,7 +64,10 @@ def _interleaved(draws: Draws, stretch: Int64) -> Int64:
         sizes = np.diff(starts, append=len(slots))
         visit = np.repeat(np.arange(len(starts)), sizes)
         progress = (np.arange(len(slots)) - starts[visit] + 0.5) / sizes[visit]
-        mixed[slots] = stretch[slots][np.lexsort((progress, visit // OPEN_CLUSTERS))]
+        room = open_streams * OPEN_SEEKABLE_RUNS
+        taken = np.where(draws.seekable[stretch[slots[starts]]], open_streams, OPEN_SEEKABLE_RUNS)
+        turn = (np.cumsum(taken) - taken) // room
+        mixed[slots] = stretch[slots][np.lexsort((progress, turn[visit]))]
     return mixed
 
 
@@ -62,11 +75,11 @@ def _cut(values: Int64, ends: Int64 | list[int]) -> list[Int64]:
     return [values[start:stop] for start, stop in pairwise(ends)]
 
 
-def _pools_by_size(draws: Draws, stretch: Int64, count: int) -> list[list[Int64]]:
+def _pools_by_size(draws: Draws, stretch: Int64, count: int, pool_batches: int) -> list[list[Int64]]:
     """Exactly `count` batches, whose sizes differ by one at most."""
     ends, pools = np.arange(count + 1) * len(stretch) // count, []
-    for first in range(0, count, POOL_BATCHES):
-        own = ends[first : first + POOL_BATCHES + 1]
+    for first in range(0, count, pool_batches):
+        own = ends[first : first + pool_batches + 1]
         pool = stretch[own[0] : own[-1]]
         pools.append(_cut(pool[np.argsort(draws.length[pool], kind="stable")], own - own[0]))
     return pools
@@ -93,7 +106,7 @@ def _pools_by_duration(
     assert layout.batch_duration
     batches = fewest_steps(draws, stretch, layout._replace(ranks=1))
     held = MOST_HELD_SECONDS / layout.batch_duration if streamed else math.inf
-    count = math.ceil(batches / np.clip(held, POOL_BATCHES, POOL_BATCHES_BY_DURATION))
+    count = math.ceil(batches / np.clip(held, FEWEST_POOL_BATCHES, POOL_BATCHES_BY_DURATION))
     return [_filled(draws, pool, layout, generator) for pool in np.array_split(stretch, count)] if count else []
 
 
@@ -117,6 +130,35 @@ def _stretches(draws: Draws, chosen: Int64, layout: BatchLayout, counts: list[in
     return _cut(chosen, np.searchsorted(np.cumsum(work) - work / 2, batches_before / batches_before[-1] * work.sum()))
 
 
+def _by_work(draws: Draws, batches: list[Int64]) -> list[Int64]:
+    return sorted(batches, key=lambda batch: len(batch) * draws.length[batch].max(initial=0))
+
+
+def _dealt_evenly(draws: Draws, batches: list[Int64], ranks: int, generator: np.random.Generator) -> list[Int64]:
+    """Each `ranks` batches in a row are alike in work. None moves far, so a mixture stays even through the epoch."""
+    steps = len(batches) // ranks
+    windows = math.ceil(steps / POOL_BATCHES_BY_DURATION)
+    dealt = []
+    for start, stop in pairwise(np.arange(windows + 1) * steps // windows):
+        ordered = _by_work(draws, batches[start * ranks : stop * ranks])
+        for step in generator.permutation(stop - start):
+            dealt += [ordered[step * ranks + rank] for rank in generator.permutation(ranks)]
+    return dealt
+
+
+def _matched(
+    draws: Draws, of_ranks: list[list[Int64]], window: int, generator: np.random.Generator
+) -> list[list[Int64]]:
+    """Each rank keeps its batches. Within a window, all take their largest in one step, and so on down."""
+    matched: list[list[Int64]] = [[] for _ in of_ranks]
+    for start in range(0, len(of_ranks[0]), window):
+        ordered = [_by_work(draws, batches[start : start + window]) for batches in of_ranks]
+        order = generator.permutation(len(ordered[0]))
+        for batches, own in zip(matched, ordered, strict=True):
+            batches += [own[place] for place in order]
+    return matched
+
+
 def pack(
     draws: Draws,
     chosen: Int64,
@@ -125,6 +167,7 @@ def pack(
     *,
     streamed: bool,
     generator: np.random.Generator | None,
+    rules: PackingRules,
 ) -> PackedEpoch:
     """The `chosen` draws in exactly `steps` batches for each rank. Without a `generator`, nothing is shuffled."""
     if not steps:
@@ -134,13 +177,13 @@ def pack(
     counts = counts if streamed else [sum(counts)]
     stretches = _stretches(draws, chosen, layout, counts)
     if streamed and generator:
-        stretches = [_interleaved(draws, stretch) for stretch in stretches]
+        stretches = [_interleaved(draws, stretch, layout.open_streams) for stretch in stretches]
     of_lanes = []
     for stretch, count in zip(stretches, counts, strict=True):
         if layout.batch_duration:
             pools = _pools_by_duration(draws, stretch, layout, streamed, generator)
         else:
-            pools = _pools_by_size(draws, stretch, count)
+            pools = _pools_by_size(draws, stretch, count, rules.pool_batches)
         of_lanes.append(
             [pool[at] for pool in pools for at in (generator.permutation(len(pool)) if generator else range(len(pool)))]
         )
@@ -148,6 +191,13 @@ def pack(
     if any(len(batches) > count for batches, count in zip(of_lanes, counts, strict=True)):
         return PackedEpoch([], reading_order, needed, False)
     of_lanes = [_split_to(batches, count) for batches, count in zip(of_lanes, counts, strict=True)]
+    if generator and rules.even_steps and layout.ranks > 1:
+        if streamed:
+            window = FEWEST_POOL_BATCHES if layout.batch_duration else rules.pool_batches
+            for lane in range(lanes):
+                of_lanes[lane::lanes] = _matched(draws, of_lanes[lane::lanes], window, generator)
+        else:
+            of_lanes = [_dealt_evenly(draws, of_lanes[0], layout.ranks, generator)]
     of_ranks = [
         [of_lanes[rank * lanes + step % lanes][step // lanes] for step in range(steps)]
         if streamed

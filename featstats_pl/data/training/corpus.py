@@ -1,6 +1,7 @@
 """A list of sources made ready for planning batches: a few numbers for each utterance that the filters keep."""
 
 import logging
+import math
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from featstats_pl.base.arrays import Array
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import FeatstatsError, counted
 from featstats_pl.cluster.ranks import Ranks
@@ -23,11 +25,14 @@ from featstats_pl.stats.mixture import SourceSize
 
 log = logging.getLogger(__name__)
 
+_RUNS = 4096  # each costs one more opening of a file in an epoch, and many more than this mix no better
+
 
 class Corpus:
     """The arrays are [utterances]. A cluster is best read in one go: a clip, a recording's segments, or an archive."""
 
-    def __init__(self, found: Survey) -> None:
+    def __init__(self, found: Survey, *, in_runs: bool = False) -> None:
+        """A run is what a shuffle keeps together. `in_runs` cuts up the clusters that can be entered anywhere."""
         self.survey, self.shards = found, list(found.indexes)
         self.sources = list(dict.fromkeys(shard.source for shard in self.shards))
         columns, lengths, clusters = [], [], 0
@@ -44,7 +49,10 @@ class Corpus:
         self.shard_of, self.position_of, self.cluster_of, self.state_of = np.concatenate(columns, axis=1)
         numbers = {name: number for number, name in enumerate(self.sources)}
         self.source_of = np.array([numbers[shard.source] for shard in self.shards], np.int32)[self.shard_of]
-        self.streamed = bool((np.diff(self.cluster_of) == 0).any())
+        self.seekable = self._seekable() if in_runs else np.zeros(len(self), bool)
+        starts_run = self.seekable & (np.arange(len(self)) % math.ceil(len(self) / _RUNS) == 0)
+        self.run_of = np.cumsum(starts_run | (np.diff(self.cluster_of, prepend=-1) != 0), dtype=np.int32)
+        self.streamed = bool((np.diff(self.run_of) == 0).any())
         self.lengths = np.concatenate(lengths)  # seconds, or frames
         # Bad items borrow the lengths of others, or they would all be sorted into the same few batches.
         unknown = ~(self.lengths > 0)
@@ -53,6 +61,18 @@ class Corpus:
 
     def __len__(self) -> int:
         return len(self.shard_of)
+
+    def _seekable(self) -> Array:
+        """bool [utterances]."""
+        firsts = np.flatnonzero(np.diff(self.cluster_of, prepend=-1))
+        sizes = np.diff(firsts, append=len(self))
+        of_clusters = sizes == 1
+        larger = np.flatnonzero(sizes > 1)
+        for clusters in np.split(larger, np.flatnonzero(np.diff(self.shard_of[firsts[larger]])) + 1):
+            if len(clusters):
+                shard = self.shards[self.shard_of[firsts[clusters[0]]]]
+                of_clusters[clusters] = shard.seekable(self.position_of[firsts[clusters]])
+        return np.repeat(of_clusters, sizes)
 
     def sizes(self) -> dict[str, SourceSize]:
         """Without the items known to be bad, as the pass counts."""

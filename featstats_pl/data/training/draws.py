@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from featstats_pl.base.arrays import Array, Float64, Int64
-from featstats_pl.config.training import Speed
-from featstats_pl.data.training.augment import OWN_SPEED, draw_speeds
+from featstats_pl.config.augment import OWN_SPEED, Augment, Speed
+from featstats_pl.data.training.augment import draw_speeds
 from featstats_pl.data.training.corpus import Corpus
 
 _ROUNDED_UP_SECONDS = 1 / 8000  # resampling may add a sample
@@ -17,22 +18,23 @@ _ROUNDING = 1e-6  # so that an error in a float's last digit does not cost an ut
 
 @dataclass(frozen=True)
 class Draws:
-    """The arrays are [draws]. A visit is one reading of a cluster; its draws come in the cluster's own order."""
+    """The arrays are [draws]. A visit is one reading of a run; its draws come in the run's own order."""
 
     item: Int64  # in the corpus
     visit: Int64
     stream: Int64  # a mixture has one stream for each source
     speed: Int64  # in hundredths
-    length: Float64  # at that speed
+    length: Float64  # at that speed, and cropped
+    seekable: Array  # bool
 
     def __len__(self) -> int:
         return len(self.item)
 
 
 def _shuffled(items: Int64, corpus: Corpus, generator: np.random.Generator) -> Int64:
-    """Whole clusters change places. `items` ascend."""
-    clusters = np.cumsum(np.diff(corpus.cluster_of[items], prepend=-1) != 0) - 1
-    return items[np.argsort(generator.permutation(clusters[-1] + 1)[clusters], kind="stable")] if len(items) else items
+    """Whole runs change places. `items` ascend."""
+    runs = np.cumsum(np.diff(corpus.run_of[items], prepend=-1) != 0) - 1
+    return items[np.argsort(generator.permutation(runs[-1] + 1)[runs], kind="stable")] if len(items) else items
 
 
 class Mixer:
@@ -43,16 +45,32 @@ class Mixer:
     """
 
     def __init__(
-        self, corpus: Corpus, seed: int | None, times_seen: Mapping[str, float] | None, speed: Speed | None
+        self, corpus: Corpus, seed: int | None, times_seen: Mapping[str, float] | None, augments: Mapping[str, Augment]
     ) -> None:
-        """Without a `seed`, every epoch is the corpus in its own order."""
-        self.corpus, self.seed, self.times_seen, self.speed = corpus, seed, times_seen, speed
+        """Without a `seed`, every epoch is the corpus in its own order. `augments` are by source."""
+        self.corpus = corpus
+        self.seed = seed
+        self.times_seen = times_seen
+        self.augments = augments
+        of_sources = [augments.get(name) or Augment() for name in corpus.sources]
+        self._longest = np.array([one.crop.seconds if one.crop else np.inf for one in of_sources])
+        self._sources_by_speed: dict[str, tuple[Speed, list[int]]] = {}
+        for number, one in enumerate(of_sources):
+            if one.speed:
+                self._sources_by_speed.setdefault(one.speed.model_dump_json(), (one.speed, []))[1].append(number)
         self._streams = [(np.arange(len(corpus)), 1.0)]
         if times_seen:
             self._streams = [
                 (np.flatnonzero(corpus.source_of == corpus.sources.index(name)), times)
                 for name, times in times_seen.items()
             ]
+
+    def lengths_record(self) -> Any:
+        """What changes the lengths that are planned. Settings that are off, or the same for all, leave no trace."""
+        speeds = [(speed.model_dump(exclude_none=True), sources) for speed, sources in self._sources_by_speed.values()]
+        if np.isfinite(self._longest).any() or any(len(sources) < len(self._longest) for _, sources in speeds):
+            return speeds, self._longest.astype(str).tolist()
+        return speeds[0][0] if speeds else None
 
     def _fraction(self, number: int, epoch: int | None) -> Int64:
         items, times = self._streams[number]
@@ -75,7 +93,7 @@ class Mixer:
         rounds = [items] * math.floor(times + _ROUNDING / len(items)) + [self._fraction(number, epoch)]
         if self.seed is not None:
             rounds = [_shuffled(one, self.corpus, generator) for one in rounds]
-        starts = [np.diff(self.corpus.cluster_of[one], prepend=-1) != 0 for one in rounds]
+        starts = [np.diff(self.corpus.run_of[one], prepend=-1) != 0 for one in rounds]
         return np.concatenate(rounds), np.concatenate(starts)
 
     def draw(self, epoch: int | None, generator: np.random.Generator) -> Draws:
@@ -85,7 +103,14 @@ class Mixer:
         # Each stream is stretched over the whole epoch, so that any part of it has the sources in proportion.
         moments = np.concatenate([(np.arange(size) + generator.random()) / max(size, 1) for size in sizes])
         order = np.argsort(moments, kind="stable")
-        item, speed = np.concatenate(items)[order], draw_speeds(self.speed, len(order), generator)
+        item = np.concatenate(items)[order]
+        source = self.corpus.source_of[item]
+        speed = np.full(len(item), OWN_SPEED)
+        for setting, sources in self._sources_by_speed.values():
+            chosen = np.isin(source, sources)
+            speed[chosen] = draw_speeds(setting, int(chosen.sum()), generator)
         length = self.corpus.lengths[item] * (OWN_SPEED / speed) + _ROUNDED_UP_SECONDS * (speed != OWN_SPEED)
         stream = np.repeat(np.arange(len(sizes)), sizes)
-        return Draws(item, np.cumsum(np.concatenate(starts))[order], stream[order], speed, length)
+        visit = np.cumsum(np.concatenate(starts))[order]
+        length = np.minimum(length, self._longest[source])
+        return Draws(item, visit, stream[order], speed, length, self.corpus.seekable[item])

@@ -9,7 +9,7 @@ import numpy as np
 
 from featstats_pl.base.arrays import Int64
 from featstats_pl.base.errors import FeatstatsError
-from featstats_pl.data.training.batching import BatchLayout, PackedEpoch, fewest_steps, pack
+from featstats_pl.data.training.batching import BatchLayout, PackedEpoch, PackingRules, fewest_steps, pack
 from featstats_pl.data.training.draws import Draws, Mixer
 
 log = logging.getLogger(__name__)
@@ -35,8 +35,10 @@ class Planned(NamedTuple):
 
 
 class Epochs:
-    def __init__(self, mixer: Mixer) -> None:
-        self.mixer, self.corpus = mixer, mixer.corpus
+    def __init__(self, mixer: Mixer, rules: PackingRules | None = None) -> None:
+        self.mixer = mixer
+        self.corpus = mixer.corpus
+        self.rules = rules or PackingRules()
         self._steps: dict[BatchLayout, int] = {}
 
     def _generator(self, *key: int) -> np.random.Generator:
@@ -44,7 +46,7 @@ class Epochs:
 
     def _pack(self, draws: Draws, chosen: Int64, layout: BatchLayout, steps: int, *key: int) -> PackedEpoch:
         generator = None if self.mixer.seed is None else self._generator(*key, 1)
-        return pack(draws, chosen, layout, steps, streamed=self.corpus.streamed, generator=generator)
+        return pack(draws, chosen, layout, steps, streamed=self.corpus.streamed, generator=generator, rules=self.rules)
 
     def _steps_for(self, draws: Draws, chosen: Int64, layout: BatchLayout, at_least: int, *key: int) -> int:
         steps = max(at_least, fewest_steps(draws, chosen, layout))

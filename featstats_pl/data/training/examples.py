@@ -20,6 +20,7 @@ class Example(NamedTuple):
 
     values: dict[str, Array]  # by output: float32 or int64 [frames, D], or float32 [samples] for a waveform
     utterance: Utterance
+    source: str
 
 
 def examples(
@@ -29,7 +30,7 @@ def examples(
     parts: list[Features] = []
     for event in reader.events(task, augment, cut=False) if waveforms else reader.features(task, augment):
         if isinstance(event, Utterance):
-            yield event.position, _example(reader, event, parts)
+            yield event.position, _example(reader, event, parts, task.shard.source)
             parts = []
         elif isinstance(event, End):
             if event.lost:
@@ -38,7 +39,7 @@ def examples(
             parts.append({UNNAMED: event.samples} if isinstance(event, Chunk) else event)
 
 
-def _example(reader: Reader, utterance: Utterance, parts: list[Features]) -> Example | Skip | None:
+def _example(reader: Reader, utterance: Utterance, parts: list[Features], source: str) -> Example | Skip | None:
     names = parts[0] if parts else ()
     values = {name: joined(part[name] for part in parts if len(part[name])) for name in names}
     if not any(map(len, values.values())):
@@ -47,7 +48,7 @@ def _example(reader: Reader, utterance: Utterance, parts: list[Features]) -> Exa
         reader.reject(utterance, BadItem(NOT_FINITE))
     if utterance.filtered_by or utterance.skip:
         return utterance.skip
-    return Example({name: _for_torch(one) for name, one in values.items()}, utterance)
+    return Example({name: _for_torch(one) for name, one in values.items()}, utterance, source)
 
 
 def _for_torch(values: Array) -> Array:

@@ -1,6 +1,7 @@
 """The loader: it plans an epoch, has workers read it, and knows how far it has come."""
 
 import logging
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +21,7 @@ from featstats_pl.data.training.batch_reader import BatchReader
 from featstats_pl.data.training.batching import BatchLayout
 from featstats_pl.data.training.epochs import EpochPart, Epochs, Planned
 from featstats_pl.data.training.skips import SkipCounter
+from featstats_pl.data.training.tokenizer import Tokenizer
 from featstats_pl.data.workers import SpeechDataset, run_in_workers
 from featstats_pl.frontends.identity import frontend_record, refuse_other_frontend
 from featstats_pl.stats.guards import Losses
@@ -33,6 +35,7 @@ STATE_FORMAT = 3
 class Position:
     epoch: int = 0
     legs: tuple[EpochPart, ...] = ()  # none before the epoch has begun
+    earlier_plan: bool = False  # an earlier release began the epoch
 
     @property
     def begun(self) -> bool:
@@ -72,7 +75,8 @@ class BatchLoader:
     layout: BatchLayout
     rank: int
     workers: int
-    augmentation: Augmentation | None
+    augmentations: Mapping[str, Augmentation]  # by source
+    tokenizer: Tokenizer | None
     every_step: bool  # whether an utterance is repeated where skips would leave a step without any
 
     def __post_init__(self) -> None:
@@ -92,9 +96,16 @@ class BatchLoader:
 
     def go_to(self, position: Position) -> None:
         """Which may have been reached with another layout."""
-        self.position = self._next = replace(
-            position, legs=self.epochs.continued(position.epoch, position.legs, self.layout)
-        )
+        position = replace(position, earlier_plan=position.earlier_plan and position.begun)
+        legs = self._epochs_at(position).continued(position.epoch, position.legs, self.layout)
+        self.position = self._next = replace(position, legs=legs)
+
+    def _epochs_at(self, position: Position) -> Epochs:
+        if not position.earlier_plan:
+            return self.epochs
+        from featstats_pl.migrations.epoch_plan import earlier_epochs
+
+        return earlier_epochs(self.epochs.mixer)
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so that the position is read at the first batch: Lightning sets the epoch after iter().
@@ -105,14 +116,17 @@ class BatchLoader:
             )
         self.go_to(self._next)
         epoch, legs, data = self.position.epoch, self.position.legs, self.config
-        self._next, planned = Position(epoch + 1), self.epochs.plan(epoch, legs)
+        epochs = self._epochs_at(self.position)
+        planned = epochs.plan(epoch, legs)
+        self._next = Position(epoch + 1)
         serving = BatchReader(
-            self.epochs.corpus,
+            epochs.corpus,
             planned,
             rank=self.rank,
             first_step=legs[-1].done,
             seed=(data.seed, epoch if self._training else 0),
-            augmentation=self.augmentation,
+            augmentations=self.augmentations,
+            tokenizer=self.tokenizer,
             waveforms=data.waveforms,
             every_step=self.every_step,
         )
@@ -154,9 +168,10 @@ class BatchLoader:
         mixer = self.epochs.mixer
         return {
             "utterances": mixer.corpus.shape_digest(),
+            "which files can be read in any order": digest(zlib.crc32(mixer.corpus.seekable.tobytes())),
             "data.seed": digest(mixer.seed),
             "mixture": digest([f"{times:.9g}" for times in (mixer.times_seen or {}).values()]),
-            "data.augment.speed": digest(mixer.speed and mixer.speed.model_dump()),
+            "data.augment.speed": digest(mixer.lengths_record()),
         }
 
     @cached_property
@@ -168,6 +183,7 @@ class BatchLoader:
         return {
             "format": STATE_FORMAT,
             "epoch": self.position.epoch,
+            "earlier_plan": self.position.earlier_plan,
             "lanes": self.layout.lanes,
             "legs": [{**leg.layout._asdict(), "steps": leg.steps, "done": leg.done} for leg in self.position.legs],
             "identity": dict(self._identity),
@@ -180,7 +196,7 @@ class BatchLoader:
         state = _upgraded(state)
         position = position_in(state)
         refuse_other_frontend(state["frontend"], self.reader.frontend)
-        if changed := [name for name, value in self._identity.items() if state["identity"][name] != value]:
+        if changed := [name for name, value in self._identity.items() if state["identity"].get(name, value) != value]:
             if position.begun and position.steps_left:
                 log.warning(
                     "The saved position inside epoch %d does not apply, since these have changed: %s. "
@@ -235,4 +251,4 @@ def position_in(state: Mapping[str, Any]) -> Position:
         EpochPart(BatchLayout(*(leg[name] for name in BatchLayout._fields)), leg["steps"], leg["done"])
         for leg in state["legs"]
     ]
-    return Position(state["epoch"], tuple(legs))
+    return Position(state["epoch"], tuple(legs), state["earlier_plan"])

@@ -2,7 +2,11 @@
 
 import logging
 
+import numpy as np
+
+from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import ConfigError, FeatstatsError, counted, first_few
+from featstats_pl.config.augment import Augment
 from featstats_pl.config.schema import DataConfig
 from featstats_pl.data.prepared import PreparedData
 from featstats_pl.data.reader import Reader
@@ -22,13 +26,22 @@ def check_trainable(prepared: PreparedData) -> None:
     if data.class_path:
         raise ConfigError(f"This config names your own data module, {data.class_path}. Train with that.")
     if prepared.config.frontend is None:
-        if data.augment.speed or data.augment.noise or data.augment.trim_silence:
+        if any(augment.changes_waveforms for augment in (data.augment, *data.augments)):
             raise ConfigError("data.augment changes waveforms, but these sources hold stored features.")
         if data.waveforms:
             raise ConfigError("data.waveforms needs audio, but these sources hold stored features.")
 
 
-def _check_durations(corpus: Corpus, data: DataConfig, key: str, slowest: float, warns: bool) -> None:
+def _longest(corpus: Corpus, augments: dict[str, Augment]) -> Array:
+    """[utterances], in seconds: at the slowest speed, and cropped."""
+    of_sources = [augments.get(name) or Augment() for name in corpus.sources]
+    slowest = np.array([min(1, *(one.speed.rates or [one.speed.min_rate])) if one.speed else 1 for one in of_sources])
+    crops = np.array([one.crop.seconds if one.crop else np.inf for one in of_sources])
+    longest: Array = np.minimum(corpus.lengths / slowest[corpus.source_of], crops[corpus.source_of])
+    return longest
+
+
+def _check_durations(corpus: Corpus, data: DataConfig, key: str, augments: dict[str, Augment], warns: bool) -> None:
     if not data.batch_duration:
         return
     if in_frames := corpus.sources_in_frames():
@@ -36,7 +49,7 @@ def _check_durations(corpus: Corpus, data: DataConfig, key: str, slowest: float,
             f"data.batch_duration needs durations, and the features in {first_few(sorted(in_frames))} have none. "
             "Use data.batch_size."
         )
-    if warns and (too_long := int((corpus.lengths / slowest > data.batch_duration).sum())):
+    if warns and (too_long := int((_longest(corpus, augments) > data.batch_duration).sum())):
         log.warning(
             "%s of data.%s can be longer than data.batch_duration (%g s), and then make a batch alone. "
             "data.max_duration leaves such utterances out of training.",
@@ -47,7 +60,7 @@ def _check_durations(corpus: Corpus, data: DataConfig, key: str, slowest: float,
 def _check_fields(found: Survey, reader: Reader) -> None:
     """A manifest is asked afresh: its shards keep their keys when only its fields change, so the index may be old."""
     of_archives = (index.fields for shard, index in found.indexes.items() if shard.count is None)
-    absent = set(reader.wanted.fields).difference(*of_archives)
+    absent = set(reader.wanted.fields).difference(["source"], *of_archives)
     listed = (item for shard in found.indexes if shard.count is not None for item in reader.items(Task(shard)))
     while absent:
         if (item := next(listed, None)) is None:
@@ -55,15 +68,17 @@ def _check_fields(found: Survey, reader: Reader) -> None:
         absent.difference_update(item.fields or ())
 
 
-def training_epochs(surveyor: Surveyor, reader: Reader, mixture: Mixture | None) -> Epochs:
+def training_epochs(
+    surveyor: Surveyor, reader: Reader, mixture: Mixture | None, augments: dict[str, Augment]
+) -> Epochs:
     data, warns = surveyor.config.data, surveyor.ranks.is_first
     # A source whose files are partly gone keeps its share, so these must be found before the shares are set.
     by_sizes = mixture is not None and mixture.by != "repeat"
-    corpus = Corpus(surveyor("sources", reader, SurveyNeeds(lengths=True, health=by_sizes and reader.skip_bad)))
+    needs = SurveyNeeds(lengths=True, health=by_sizes and reader.skip_bad)
+    corpus = Corpus(surveyor("sources", reader, needs), in_runs=True)
     _check_fields(corpus.survey, reader)
     reader.excluded.check(corpus.survey.exclusion_matches, warns=warns)
-    speed = data.augment.speed
-    _check_durations(corpus, data, "sources", min(speed.min_rate, 1) if speed else 1, warns)
+    _check_durations(corpus, data, "sources", augments, warns)
     check_losses(corpus.known_losses(), data.max_bad_share)
     if data.temperature is not None and set() < (in_frames := corpus.sources_in_frames()) < set(corpus.sources):
         raise ConfigError(
@@ -74,7 +89,7 @@ def training_epochs(surveyor: Surveyor, reader: Reader, mixture: Mixture | None)
         raise FeatstatsError("No data is left: every utterance was skipped.")
     if mixture and times_seen and warns and (empty := [name for name in mixture.values if name not in times_seen]):
         log.warning("The mixture goes without %s, of which no utterance is left.", first_few(empty))
-    return Epochs(Mixer(corpus, data.seed, times_seen, speed))
+    return Epochs(Mixer(corpus, data.seed, times_seen, augments))
 
 
 def evaluation_epochs(surveyor: Surveyor, reader: Reader, key: str) -> list[Epochs]:
@@ -84,6 +99,8 @@ def evaluation_epochs(surveyor: Surveyor, reader: Reader, key: str) -> list[Epoc
         return []
     if any(source.weight or source.repeat for source in sources):
         raise ConfigError(f"data.{key}: only data.sources are mixed. Leave weight and repeat out.")
+    if any(source.augment for source in sources):
+        raise ConfigError(f"data.{key}: only data.sources are augmented. Leave augment out.")
     corpora = [
         Corpus(surveyor(key, reader, SurveyNeeds(lengths=True), only))
         for only in (range(len(sources)) if data.val_separate else [None])
@@ -92,5 +109,5 @@ def evaluation_epochs(surveyor: Surveyor, reader: Reader, key: str) -> list[Epoc
         matched_lines(corpus.survey.exclusion_matches)
         if data.max_bad_share is None:  # one that is given is for training
             check_losses(corpus.known_losses(), None)
-        _check_durations(corpus, data, key, 1, surveyor.ranks.is_first)
-    return [Epochs(Mixer(corpus, None, None, None)) for corpus in corpora]
+        _check_durations(corpus, data, key, {}, surveyor.ranks.is_first)
+    return [Epochs(Mixer(corpus, None, None, {})) for corpus in corpora]

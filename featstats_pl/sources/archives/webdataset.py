@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from featstats_pl.base.arrays import Array, Int64
 from featstats_pl.base.errors import BadItem, ConfigError, Unreadable
 from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.io.archive import Archive, load_at, open_archive
 from featstats_pl.io.blob import Blob
 from featstats_pl.io.fetch import open_place
-from featstats_pl.io.stretches import CHANGED, cut, is_local_file, is_worth_cutting, local_version
+from featstats_pl.io.stretches import CHANGED, cut, is_local_file, is_seekable_archive, is_worth_cutting, local_version
 from featstats_pl.io.tar import Member
 from featstats_pl.io.text import printable
 from featstats_pl.sources.archives.index import NOWHERE, ArchiveIndex, index_of
@@ -119,6 +120,9 @@ def _row(member: _AudioMember, labels: Labels, mapping: RowMapping) -> HeldRow:
 class ArchiveShard(RowShard):
     _index: ArchiveIndex | None = field(default=None, init=False, repr=False)
 
+    def seekable(self, starts: Int64) -> Array:
+        return np.array([is_seekable_archive(self.place)])
+
     def stretches(self) -> list[tuple[range, float]]:
         if self._index is None and is_worth_cutting(self.place, self.weight):
             self._index = _recent_index(self)
@@ -222,7 +226,7 @@ class ArchiveShard(RowShard):
                         yield from (audio._replace(load=load) for audio in by_target[number])
 
 
-@lru_cache(maxsize=8)  # training comes to every shard, and their indexes together could fill a worker
+@lru_cache(maxsize=128)  # training comes to every shard, and their indexes together could fill a worker
 def _recent_index(shard: ArchiveShard) -> ArchiveIndex | None:
     """None if it has to be read from its start, which also names any damage."""
     with suppress(BadItem):

@@ -16,6 +16,7 @@ from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.io.fetch import is_command
 from featstats_pl.io.spool import Spool
 from featstats_pl.io.stamps import stamp_of
+from featstats_pl.io.stretches import is_local_file, is_seekable_archive
 from featstats_pl.sources.entry import Entry
 from featstats_pl.sources.listing.packing import PackedEntries, unpack
 from featstats_pl.sources.shard import Item, NeededLabels, Shard
@@ -48,6 +49,9 @@ class ListedShard(Shard):
 
     def cluster_starts(self) -> Int64:
         return np.flatnonzero(self._index()[:, _STARTS_CLUSTER])
+
+    def seekable(self, starts: Int64) -> Array:
+        return np.array([_is_seekable(entry) for entry in self.entries(starts.tolist())], bool)
 
     def entries(self, positions: Collection[int] | None = None) -> list[Entry]:
         """In the order of their positions."""
@@ -82,6 +86,14 @@ class ListedShard(Shard):
                 place = f"{path} ({self.name}:{entry.line})" if entry.line else path
                 following = entries[done] if done < len(entries) else None
                 yield store.item(entry, following, wanted, position, place, done / len(entries))
+
+
+def _is_seekable(entry: Entry) -> bool:
+    """In MP3 and the like, a seek gives other samples than reading from the start does."""
+    if isinstance(entry.member, str):
+        return entry.start is None and is_seekable_archive(entry.path)
+    is_plain = entry.store == "audio" and not entry.other_channels and not entry.member
+    return is_plain and entry.path.lower().endswith((".wav", ".flac")) and is_local_file(entry.path)
 
 
 class _ListedNumbers:
