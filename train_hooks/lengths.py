@@ -6,9 +6,13 @@ from torch import Tensor
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # before torch 2.3
 
 
+def is_tracing() -> bool:
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
 def can_look_at(values: Tensor) -> bool:
     """A graph that is being recorded has no values, and looking at those on a GPU would make the host wait for it."""
-    return not _is_compiling() and not torch.jit.is_tracing() and values.is_cpu
+    return not _is_compiling() and not is_tracing() and values.is_cpu
 
 
 def frame_counts(features: Tensor, lengths: Tensor) -> Tensor:

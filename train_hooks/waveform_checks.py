@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from train_hooks.lengths import can_look_at
+from train_hooks.lengths import can_look_at, is_tracing
 
 _WANTED = "Features takes waveforms, which must be floats [B, samples] in a tensor"
 
@@ -51,7 +51,7 @@ def check_lengths(lengths: object, waveforms: Tensor) -> None:
     wanted = "lengths must be a tensor [B] that counts each waveform's samples"
     if not isinstance(lengths, Tensor):
         raise TypeError(f"{wanted}, but got {type(lengths).__name__}.")
-    if torch.jit.is_tracing():  # its sizes are tensors, and it warns of each comparison
+    if is_tracing():  # its sizes are tensors, and it warns of each comparison
         return
     if lengths.ndim != 1 or lengths.shape[0] != waveforms.shape[0] or lengths.dtype == torch.bool:
         raise ValueError(f"{wanted}, but got {lengths.dtype} {list(lengths.shape)} for {list(waveforms.shape)}.")
