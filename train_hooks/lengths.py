@@ -1,13 +1,12 @@
 """What a batch's lengths mean."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # before torch 2.3
-
-
-def is_tracing() -> bool:
-    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def can_look_at(values: Tensor) -> bool:
