@@ -152,7 +152,7 @@ def test_damaged_progress_is_read_again(clips):
     for seed in range(4):
         fit().ok()
         assert_caiman(stats(), clips)
-        (file,) = Path("out/.featstats/progress").rglob("*.tasks")
+        file = max(Path("out/.featstats/progress").rglob("*.tasks"), key=os.path.getsize)
         data, at = file.read_bytes(), np.random.default_rng(seed).integers(file.stat().st_size)
         file.write_bytes(data[:at] + b"\xff" * (seed % 2) + data[at + 1 :] * (seed % 2))
 

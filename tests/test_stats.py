@@ -126,7 +126,7 @@ def test_a_devices_sums_are_numpys(dtype):
     for one, chunk in zip(found, (chunk.astype(np.float64) for chunk in chunks), strict=True):
         expected = [chunk.mean(axis=0), chunk.var(axis=0) * len(chunk), chunk.min(axis=0), chunk.max(axis=0)]
         np.testing.assert_allclose(one.rows, expected, rtol=1e-12)
-        np.testing.assert_array_equal(one.sampled, chunk[7::32])
+        np.testing.assert_array_equal(one.sampled[0], chunk[7::32])
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e200])
