@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any, Protocol
 
 from featstats_pl.base import limits
 from featstats_pl.base.errors import BadItem, ConfigError, Unreadable
@@ -18,14 +18,16 @@ from featstats_pl.io.blob import READ_WHOLE_BYTES, Blob
 from featstats_pl.io.remote import RemoteFile, is_url
 from featstats_pl.io.spool import Spool, in_temporary_folder
 
-if TYPE_CHECKING:
-    from featstats_pl.config.source import SourceConfig
+
+class _Permissions(Protocol):
+    @property
+    def allow_pipes(self) -> bool: ...
 
 
 class Command(ShellText):
     """A place that is run. Making one is the `allow_pipes` guard; any other text is a name, however it looks."""
 
-    def __new__(cls, text: str, source: "SourceConfig", where: str) -> "Command":
+    def __new__(cls, text: str, source: _Permissions, where: str) -> "Command":
         if not source.allow_pipes:
             shown = where.replace(text, redact(ShellText(text)))
             raise ConfigError(f"{shown} is a shell command. If you trust it, set allow_pipes: true on this source.")
