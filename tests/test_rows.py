@@ -1,6 +1,7 @@
 """Any container, any column role, audio or arrays."""
 
 import csv
+import gzip
 import io
 import json
 import os
@@ -230,6 +231,26 @@ def test_an_ark_of_any_coding_is_walked_to_its_end(options):
     os.truncate("a.ark", os.path.getsize("a.ark") - 9)
     with pytest.raises(FeatstatsError, match="truncated"):
         plan_of("a.ark", stored=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"text": True}])
+def test_an_ark_of_tokens(options):
+    assert_reads(ark(TOKENS, **options), TOKENS, stored=True)
+
+
+def test_a_row_that_lists_other_files_is_still_the_row():
+    talk_rows()
+    for cell in ("talk.flac", {"path": "talk.flac"}):
+        row = {"references": [{"path": "other.wav"}], "audio": cell, "segment": {"start": 5, "end": 7.5}}
+        assert_reads(write("a.json", json_lines([row] * 2)), SEGMENTS[:1] * 2)
+
+
+def test_a_suffix_may_mislead_or_be_absent():
+    os.rename(ark(FEATURES), "feats")
+    assert_reads("feats", FEATURES, stored=True)
+    assert_reads(write("shard", gzip.compress(Path(tar(talk_rows())).read_bytes())), SEGMENTS)
+    assert_reads(delimited("a.json", talk_rows()), SEGMENTS)
+    assert_reads(write("a.tsv", json_lines(talk_rows())), SEGMENTS)
 
 
 def test_an_ark_of_audio():

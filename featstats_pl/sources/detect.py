@@ -61,7 +61,7 @@ def _by_files(folder: str, stored: bool) -> set[str]:
     for path in paths:
         name = str(_by_suffix(path))
         if SOURCES[name].shard and name not in by_content:
-            by_content[name] = format_of(path) or name
+            by_content[name] = found if (found := format_of(path)) in ("webdataset", "parquet") else name
         (weak if has_suffix(path, _WEAK_SUFFIXES) else strong)[by_content.get(name, name)] += 1
     many = {name for name, count in weak.items() if 2 * count >= max(strong.values(), default=0)}
     fitting = [{name for name in names if SOURCES[name].stored == stored} for names in (strong, many)]
@@ -112,11 +112,13 @@ def _of_text(place: str, request: Request) -> str | None:
     config = request.source
     if is_empty(place):
         raise FeatstatsError(f"{printable(place)} is empty, so it lists no utterances.")
-    if is_json(place) or has_suffix(place, _JSON_SUFFIXES):
+    if is_json(place):
         return _of_json(place, request)
+    if has_suffix(place, _JSON_SUFFIXES):
+        return "table" if has_columns(place, request) else _of_json(place, request)
     first = next(names_in(place), (0, ""))[1]
     is_list = has_suffix(place, LIST_SUFFIXES)
-    if config.payload_column or is_table(place) or (request.stored and holds_tokens(place)):
+    if config.payload_column or is_table(place) or holds_tokens(place, request):
         return "table"
     listed = _by_suffix(first)
     if not listed and is_inside_a_file(first):
@@ -125,7 +127,7 @@ def _of_text(place: str, request: Request) -> str | None:
         return listed
     if is_list and (not listed or SOURCES[listed].shard) and not looks_like_command(first):
         listed = format_of(Resolver(place, config).file(first, 1)) or listed
-    if is_list and listed and (SOURCES[listed].shard or SOURCES[listed].files):
+    if is_list and listed in SOURCES and (SOURCES[listed].shard or SOURCES[listed].files):
         return listed
     return "table" if config.columns or has_columns(place, request) else None
 
@@ -133,11 +135,11 @@ def _of_text(place: str, request: Request) -> str | None:
 def _of_file(place: str, request: Request) -> str | None:
     name = redact(place).lower().removesuffix(".gz")
     by_name = format_of(place) or _by_suffix(place)
-    if is_command(place) or (by_name and by_name != "fairseq"):
+    if is_command(place) or by_name not in (None, "fairseq", "ark"):
         return by_name
-    if name.endswith((".scp", ".ark")):
+    if by_name == "ark" or name.endswith((".scp", ".ark")):
         return "kaldi_features" if request.stored else "kaldi"
-    if name.endswith(".csv") or (by_name and has_columns(place, request)):
+    if name.endswith(".csv") or (by_name and (is_json(place) or has_columns(place, request))):
         return "table"
     if by_name or name.endswith(LIST_SUFFIXES + _JSON_SUFFIXES):
         return by_name or _of_text(place, request)

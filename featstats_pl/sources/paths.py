@@ -4,6 +4,7 @@ import glob
 import math
 import os
 import re
+import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -32,6 +33,7 @@ _MAGIC = {
     "parquet": rb"PAR1[\0-\x1f]|ARROW1\0|\xff{4}..\0\0\x10\0\0\0",
     "files": rb"fLaC[\0\x80]|RIFF.{4}WAVE|OggS\0|NIST_1A|ID3[\2-\4]",
     "npy": rb"\x93NUMPY",
+    "ark": rb"[!-~]+ (\0B[\4A-Z]|RIFF.{4}WAVE)",
 }
 _MOST_BRACES = 64
 _NEMO_BRACES = re.compile(r"_OP_(.+?)_CL_")
@@ -43,11 +45,13 @@ def has_suffix(place: str, suffixes: tuple[str, ...]) -> bool:
 
 
 def format_of(place: str) -> str | None:
-    """The source type that a local file's first bytes show, whatever its name."""
+    """The source type, or `ark`, that a local file's first bytes show, whatever its name."""
     if not os.path.isfile(place):
         return None
-    with suppress(OSError), open(place, "rb") as file:
-        head = file.read(512)
+    with suppress(OSError, zlib.error), open(place, "rb") as file:
+        head = file.read(4096)
+        if head.startswith(b"\x1f\x8b"):
+            head = zlib.decompressobj(wbits=31).decompress(head, 512)
         return next((name for name, magic in _MAGIC.items() if re.match(magic, head, re.DOTALL)), None)
     return None
 

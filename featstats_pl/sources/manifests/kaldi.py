@@ -10,7 +10,7 @@ from featstats_pl.io.fetch import fetch, looks_like_command
 from featstats_pl.io.text import lines, printable
 from featstats_pl.sources.addresses import array_entry, audio_entry, needs_front_end, needs_no_front_end
 from featstats_pl.sources.entry import BadLine, Entry, Request, integer, number
-from featstats_pl.sources.paths import AUDIO_SUFFIXES
+from featstats_pl.sources.paths import AUDIO_SUFFIXES, format_of
 from featstats_pl.sources.resolver import Resolver
 from featstats_pl.sources.stores.kaldi_matrix import stored_size
 from featstats_pl.sources.stores.members import audio_span
@@ -60,6 +60,10 @@ def _labelled(entries: Iterator[Entry], folder: str, request: Request) -> Iterat
             labels = {name: file.get(entry.id) for name, file in side_files.items()}
             entry.group, entry.fields = wanted.group_in(labels), wanted.fields_in(labels)
         yield entry
+
+
+def _is_archive(path: str) -> bool:
+    return path.lower().endswith(".ark") or format_of(path) == "ark"
 
 
 def _in_archive(path: str, request: Request) -> Iterator[Entry]:
@@ -156,7 +160,7 @@ def kaldi_entries(path: str, request: Request) -> Iterator[Entry]:
     script = _script_file(path, "wav.scp")
     folder = os.path.dirname(script)
     segments = os.path.join(folder, "segments")
-    if script.lower().endswith(".ark"):
+    if _is_archive(script):
         entries = _in_archive(script, request)
     elif os.path.exists(segments) and not _is_made_from(segments, script, request):
         entries = _segments(segments, script, request)
@@ -179,5 +183,5 @@ def _matrices(script: str, request: Request) -> Iterator[Entry]:
 
 def kaldi_feature_entries(path: str, request: Request) -> Iterator[Entry]:
     script = _script_file(path, "feats.scp")
-    read = _in_archive if script.lower().endswith(".ark") else _matrices
+    read = _in_archive if _is_archive(script) else _matrices
     return _labelled(read(script, request), os.path.dirname(script), request)

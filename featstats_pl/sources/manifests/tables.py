@@ -30,7 +30,7 @@ def entries_in(
     if is_arrow or is_json(path):
         found = shared_out(enumerate(all_rows(path), 1), request.share) if is_arrow else json_records(path, request)
         return mapping(path, request, dialect).entries(unnested(found, path, request, dialect))
-    if request.stored and delimited.holds_tokens(path):
+    if delimited.holds_tokens(path, request):
         return mapping(path, request, dialect).entries(delimited.token_rows(path, request))
     layout = delimited.find_layout(path, request)
     if layout is None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from featstats_pl.base import limits
 from featstats_pl.base.errors import FeatstatsError, first_few
 from featstats_pl.io.text import lines, raw_lines
-from featstats_pl.sources.addresses import is_address
+from featstats_pl.sources.addresses import is_address, needs_no_front_end
 from featstats_pl.sources.entry import BadLine, Request
 from featstats_pl.sources.paths import has_suffix
 from featstats_pl.sources.resolver import Resolver
@@ -211,15 +211,16 @@ def delimited_rows(
         yield line, row
 
 
-def holds_tokens(path: str) -> bool:
-    match = _TOKENS.fullmatch(next(lines(path), (0, ""))[1])
-    if not match or is_address(match[1] or ""):
-        return False
-    return has_suffix(path, TOKEN_SUFFIXES) or len(match[2].split()) > 1
+def holds_tokens(path: str, request: Request) -> bool:
+    match = _TOKENS.fullmatch(next(lines(path), (0, ""))[1]) if request.stored else None
+    has_several = match and len(match[2].split()) > 1 and not is_address(match[1] or "")
+    return bool(has_several) or has_suffix(path, TOKEN_SUFFIXES)
 
 
 def token_rows(path: str, request: Request) -> Iterator[tuple[int, Record]]:
     """A line of ids for each utterance, which may start with the utterance's name."""
+    if not request.stored:
+        raise needs_no_front_end(path)
     id_column = request.source.columns and request.source.columns.id
     head = [text.split()[0] for _, text in islice(lines(path), _LINES_LOOKED_AT)]
     rises = len(head) > 2 and all(map(str.isdigit, head)) and all(int(a) < int(b) for a, b in pairwise(head))

@@ -97,7 +97,9 @@ class RowMapping:
             entry.line = line
             return entry
         if roles.audio == ABSENT:
-            raise BadLine(self.path, line, f"set columns: {{audio: NAME}} to one of: {first_few(row, 30)}")
+            lists = (cell for cell in row.values() if type(cell) is list and cell and type(cell[0]) is dict)
+            names = first_few(next(lists, [row])[0], 30)
+            raise BadLine(self.path, line, f"set columns: {{audio: NAME}} to one of: {names}")
         if stored and isinstance(values := _numbers_in(written), list):
             return self._values(values, line)
         if written and isinstance(written, list):

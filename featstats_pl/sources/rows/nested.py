@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,11 +11,15 @@ import ijson
 
 from featstats_pl.base.errors import ConfigError, FeatstatsError, first_few
 from featstats_pl.io.text import open_text, printable
+from featstats_pl.sources.addresses import is_address
 from featstats_pl.sources.entry import Request
 from featstats_pl.sources.rows.json_records import Record, records, shared_out
 from featstats_pl.sources.rows.roles import AUDIO_COLUMNS, USUAL_NAMES, Dialect, column_name, has_times, payload_names
 
 _NOT_ROWS = ("sources", "tracks", "files")  # lists inside one record of Lhotse or CAIMAN
+_ALSO_OF_A_CORPUS = ("path", "source", "features")  # names of a payload that may also describe all the rows
+_EVENTS_LOOKED_AT = 200_000  # enough to pass a list of labels, and quick in a file of gigabytes
+_SPAN_OBJECTS = ("segment", "span", "interval")
 _NESTING = {dict, list}
 _SEGMENT_LISTS = ("segments", "utterances")
 _OF_THE_RECORDING = (*_SEGMENT_LISTS, *USUAL_NAMES["id"], *USUAL_NAMES["text"], "duration", "subsets")
@@ -30,34 +35,39 @@ def _as_utf8(path: str) -> Iterator[Any]:
             raise FeatstatsError(printable(f"{path}: not valid JSON: {str(error).splitlines()[0]}.")) from None
 
 
-def lists_of_rows(path: str, request: Request) -> Iterator[str]:
+def _lists_of_rows(path: str, request: Request, most_events: int | None = None) -> list[str]:
     """The keys of the file's first object that hold a list of rows. None if that object is a row itself."""
     payloads = payload_names(request)
-    found = set(_NOT_ROWS)
-    key, item = "", None
+    found = []
+    key = ""
+    item = None  # the prefix of that key's elements, until one shows itself a row
     with _as_utf8(path) as file:
-        for prefix, event, value in ijson.parse(file):
-            if not prefix:
-                if event == "map_key":
-                    key, item = value, None if value in found else f"{value}.item"
-                elif event != "start_map":
-                    return
+        for prefix, event, value in islice(ijson.parse(file), most_events):
+            if not prefix and event == "map_key":
+                key = value
+                item = None if key in _NOT_ROWS else f"{key}.item"
+            elif not prefix and event != "start_map":
+                break
             elif prefix == item and event == "map_key" and column_name(value) in payloads:
-                found.add(key)
+                found.append(key)
                 item = None
-                yield key
-            elif prefix == key and event == "string" and column_name(key) in payloads and "." in value[-6:]:
-                return
+            elif event == "string" and ".item" not in prefix and column_name(key) in payloads:
+                describes_all = column_name(key) in _ALSO_OF_A_CORPUS and not is_address(value)
+                if not describes_all:
+                    return []
+    return found
 
 
 def has_list_of_rows(path: str, request: Request) -> bool:
     with suppress(FeatstatsError):  # `records` names the line, and takes the NaN that Python writes
-        return any(lists_of_rows(path, request))
+        return bool(_lists_of_rows(path, request, _EVENTS_LOOKED_AT))
     return False
 
 
 def _under_keys(path: str, request: Request) -> Iterator[Any]:
-    keys = list(lists_of_rows(path, request))
+    keys = _lists_of_rows(path, request)
+    if not keys:
+        raise FeatstatsError(f"{path} names a file of its own beside a list of rows. Set the source's column.")
     chosen = [key for key in keys if key in (request.source.subsets or ())]
     if len(keys) > 1 and not chosen:
         raise ConfigError(
@@ -96,12 +106,14 @@ def _segments(recording: Record, request: Request, path: str) -> list[Record]:
 
 
 def _flattened(row: Record, payloads: tuple[str, ...]) -> Record:
-    """Where the audio's cell is an object, such as {path, start, end}, its other fields become columns."""
+    """Where the audio's or the segment's cell is an object, such as {path, start, end}, its fields become columns."""
     for column, cell in row.items():
         if type(cell) is dict and column_name(column) in payloads:
             inner = next((name for name in AUDIO_COLUMNS if name in cell), None)
             others = {name: value for name, value in cell.items() if name not in AUDIO_COLUMNS and value is not None}
             row = row | others | {column: cell[inner]} if inner else row
+        elif type(cell) is dict and column_name(column) in _SPAN_OBJECTS:
+            row = cell | row
     return row
 
 

@@ -33,8 +33,10 @@ _IN_SECONDS = re.compile(r"(_?time|_s|_secs?|_seconds|_?[(\[](s|secs?|seconds)[)
 _IN_OTHER_UNITS = r"(_?time)?_?[(\[]?(ms|msec|samples?|frames?)[)\]]?"
 # Such a column may choose samples, or may say where a clip that is already cut came from.
 _LIKE_A_SPAN = re.compile(
-    rf"((seg|segment|utt|utterance|clip|audio|speech)_?)?(offset|onset|start|begin|end|stop)({_IN_OTHER_UNITS})?"
+    r"((seg|segment|utt|utterance|clip|audio|speech|chunk|t|time)_?)?"
+    rf"(offset|onset|start|beg|begin|end|stop)({_IN_OTHER_UNITS})?"
 )
+_OTHER_END = {"from": "to", "t0": "t1"}
 _LIKE_A_LENGTH = re.compile(rf"(length|len|dur|duration)({_IN_OTHER_UNITS})?")
 NAME_THE_SPAN = (
     "Name the segment's columns of seconds, as in columns: {offset: A, end: B}, or set columns: {offset: none} to read "
@@ -104,7 +106,13 @@ def _refuse_unread_spans(names: Sequence[str], found: dict[str, list[str]], path
         return
     for name, spelled in plain.items():
         is_list = spelled == "segments" and not dialect.has_notes
-        if is_list or _LIKE_A_SPAN.fullmatch(spelled) or (found["offset"] and _LIKE_A_LENGTH.fullmatch(spelled)):
+        is_pair = _OTHER_END.get(spelled) in plain.values()
+        if (
+            is_list
+            or is_pair
+            or _LIKE_A_SPAN.fullmatch(spelled)
+            or (found["offset"] and _LIKE_A_LENGTH.fullmatch(spelled))
+        ):
             problem = "is not in seconds" if re.search(f"{_IN_OTHER_UNITS}$", spelled) else "may choose part of a file"
             raise FeatstatsError(printable(f"{path}: the column {name} {problem}. {NAME_THE_SPAN}"))
 
@@ -138,7 +146,7 @@ def find_roles(names: Sequence[str], strict: bool, *, path: str, request: Reques
             raise FeatstatsError(printable(f"{path} has two columns named '{columns[0]}'. Rename one."))
     if len(found["audio"]) > 1 and column_name(found["audio"][0]) in ARRAY_COLUMNS:
         raise ConfigError(printable(f"{path}: set the source's column to one of: {first_few(found['audio'])}."))
-    if "offset" not in given:
+    if "offset" not in given and not (request.stored and dialect.has_notes):
         _refuse_unread_spans(names, found, path, dialect)
     wanted = filter(None, (request.wanted.field, *request.wanted.fields))
     labels = {name: name if name in names else spelled.get(column_name(name), ABSENT) for name in wanted}

@@ -14,6 +14,7 @@ Range = tuple[int, int] | None  # both ends included, as in Kaldi
 _ROW_SLACK = 3  # Kaldi lets a range run this far past the last row
 _LONGEST_TEXT = 256 << 20
 _TEXT = re.compile(rb"\s{0,16}\[([^\]]*)\]|[-\d \t\r]*\n")  # a matrix, or a line of integers
+_INTEGERS = re.compile(rb" *[-\d][-\d ]*")
 _VALUE_BYTES = {b"FM": 4, b"FV": 4, b"DM": 8, b"DV": 8, b"CM": 1, b"CM2": 2, b"CM3": 1, b"IV": 5}
 
 
@@ -66,8 +67,8 @@ def _text(blob: Blob) -> Array:
     match = _TEXT.match(blob.data[:_LONGEST_TEXT])
     if not match:
         raise BadItem("no whole Kaldi matrix starts at that offset (pickles and other payloads are never loaded)")
-    if match[1] is None:
-        return np.array(match[0].split(), np.int64)[:, None]
+    if match[1] is None or _INTEGERS.fullmatch(match[1]):  # kaldiio puts brackets round them
+        return np.array((match[1] or match[0]).split(), np.int64)[:, None]
     rows = [line.split() for line in match[1].splitlines()]
     return np.array([row for row in rows if row], np.float64, ndmin=2)
 
