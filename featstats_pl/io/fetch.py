@@ -19,7 +19,9 @@ from featstats_pl.io.remote import RemoteFile, is_url
 from featstats_pl.io.spool import Spool, in_temporary_folder
 
 
-class _Permissions(Protocol):
+class PipeSetting(Protocol):
+    """As a source's config has it."""
+
     @property
     def allow_pipes(self) -> bool: ...
 
@@ -27,7 +29,7 @@ class _Permissions(Protocol):
 class Command(ShellText):
     """A place that is run. Making one is the `allow_pipes` guard; any other text is a name, however it looks."""
 
-    def __new__(cls, text: str, source: _Permissions, where: str) -> "Command":
+    def __new__(cls, text: str, source: PipeSetting, where: str) -> "Command":
         if not source.allow_pipes:
             shown = where.replace(text, redact(ShellText(text)))
             raise ConfigError(f"{shown} is a shell command. If you trust it, set allow_pipes: true on this source.")
