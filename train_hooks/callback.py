@@ -145,7 +145,7 @@ class StatsCallback(Callback):
             if data is None:
                 raise ConfigError("StatsCallback's config names no data, and the Trainer has no data module.")
             prepared = PreparedData(config, data)
-        return prepared, ours.prepared if ours else prepared
+        return prepared, ours.prepared_data if ours else prepared
 
     def _usable(
         self, to_read: PreparedData, trained_on: PreparedData, ranks: Ranks, run_pass: RunPass

@@ -63,7 +63,7 @@ class AudioDataModule(LightningDataModule):
         """
         super().__init__()
         self.config = load_config(config, overrides)
-        self.prepared = PreparedData(self.config)
+        self.prepared_data = PreparedData(self.config)
         self._epochs: dict[str, list[Epochs]] = {}  # by the key of the sources
         self._share: _Readers | None = None
         self._train_loader: BatchLoader | None = None
@@ -98,9 +98,9 @@ class AudioDataModule(LightningDataModule):
             "test": ["test_sources"],
             "predict": [self._predict_key],
         }
-        check_trainable(self.prepared)
+        check_trainable(self.prepared_data)
         with joined_ranks() as ranks:
-            ranks.require_same({"front ends": self.prepared.describe_frontend()})
+            ranks.require_same({"front ends": self.prepared_data.describe_frontend()})
             hosts = ranks.all_gather(host := socket.gethostname())
             workers = self._workers(max(hosts.count(host), _ranks_on_node() if ranks.size == 1 else 1))
             self._share = _Readers(workers, max(1, *ranks.all_gather(workers)), hosts.index(host) == ranks.rank)
@@ -112,7 +112,7 @@ class AudioDataModule(LightningDataModule):
             callbacks[:] = [_Resumer(), *(one for one in callbacks if not isinstance(one, _Resumer))]
 
     def _workers(self, ranks_on_node: int) -> int:
-        workers = self.prepared.workers(ranks_on_node)
+        workers = self.prepared_data.workers(ranks_on_node)
         return min(workers, _MOST_AUTO_WORKERS) if self.config.data.num_workers == "auto" else workers
 
     def _own_share(self) -> _Readers:
@@ -126,7 +126,7 @@ class AudioDataModule(LightningDataModule):
         return _Readers(dividing, _MOST_AUTO_WORKERS, True)
 
     def _reader(self, key: str) -> Reader:
-        data, reader = self.config.data, self.prepared.training_reader
+        data, reader = self.config.data, self.prepared_data.training_reader
         by_text = data.filters_by_text(key)  # then transcripts in files of their own count for shard keys
         reader = replace(reader, wanted=replace(reader.wanted, text_length=by_text, fields=tuple(data.fields)))
         if key == "sources" or (key == "val_sources" and data.val_filters):
@@ -136,13 +136,15 @@ class AudioDataModule(LightningDataModule):
     def _planned(self, key: str, ranks: Ranks) -> list[Epochs]:
         """One for each loader."""
         if key not in self._epochs:
-            check_trainable(self.prepared)
+            check_trainable(self.prepared_data)
             _refuse_changed_preset(self.config)
             share = self._own_share()
             surveyor = Surveyor(self.config, ranks, share.workers, share.first_on_node)
             if key == "sources":
                 self._epochs[key] = [
-                    training_epochs(surveyor, self._reader(key), self.prepared.mixture, self.prepared.augments)
+                    training_epochs(
+                        surveyor, self._reader(key), self.prepared_data.mixture, self.prepared_data.augments
+                    )
                 ]
             else:
                 self._epochs[key] = evaluation_epochs(surveyor, self._reader(key), key)
@@ -183,16 +185,16 @@ class AudioDataModule(LightningDataModule):
     @cached_property
     def _by_source_augmentations(self) -> dict[str, Augmentation]:
         """By source. Those with the same settings share one."""
-        frontend = self.prepared.frontend
+        frontend = self.prepared_data.frontend
         made: dict[int, Augmentation] = {}
         by_source = {}
-        for name, augment in self.prepared.augments.items():
+        for name, augment in self.prepared_data.augments.items():
             if frontend and (augment.changes_waveforms or frontend.options.dither):
                 by_source[name] = made[id(augment)] = made.get(id(augment)) or Augmentation(augment, frontend.options)
         return by_source
 
     def _new_train_loader(self) -> BatchLoader:
-        check_trainable(self.prepared)
+        check_trainable(self.prepared_data)
         return self._loaders("sources", self._by_source_augmentations, in_step=True)[0]
 
     def train_dataloader(self) -> BatchLoader:
@@ -230,7 +232,7 @@ class AudioDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The training loader goes on from there, and so does one that is made later."""
-        refuse_other_frontend(state_dict.get("frontend"), self.prepared.frontend)
+        refuse_other_frontend(state_dict.get("frontend"), self.prepared_data.frontend)
         self._loaded_state = state_dict or None
         if self._train_loader and state_dict:
             self._train_loader.load_state_dict(state_dict)
