@@ -62,4 +62,4 @@ def upgraded_result(record: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def upgraded_loader_state(state: Mapping[str, Any]) -> dict[str, Any]:
     legs = [{**leg, "open_streams": 4} for leg in state["legs"]]
-    return {**state, "legs": legs, "content": None, "frontend": None, "earlier_plan": True}
+    return {**state, "legs": legs, "seekable": None, "content": None, "frontend": None, "earlier_plan": True}

@@ -168,11 +168,14 @@ class BatchLoader:
         mixer = self.epochs.mixer
         return {
             "utterances": mixer.corpus.shape_digest(),
-            "which files can be read in any order": digest(zlib.crc32(mixer.corpus.seekable.tobytes())),
             "data.seed": digest(mixer.seed),
             "mixture": digest([f"{times:.9g}" for times in (mixer.times_seen or {}).values()]),
             "data.augment.speed": digest(mixer.lengths_record()),
         }
+
+    @cached_property
+    def _seekable(self) -> int:
+        return zlib.crc32(self.epochs.corpus.seekable.tobytes())
 
     @cached_property
     def _content(self) -> str:
@@ -187,6 +190,7 @@ class BatchLoader:
             "lanes": self.layout.lanes,
             "legs": [{**leg.layout._asdict(), "steps": leg.steps, "done": leg.done} for leg in self.position.legs],
             "identity": dict(self._identity),
+            "seekable": self._seekable,
             "content": self._content,
             "frontend": frontend_record(self.reader.frontend),
         }
@@ -196,7 +200,10 @@ class BatchLoader:
         state = _upgraded(state)
         position = position_in(state)
         refuse_other_frontend(state["frontend"], self.reader.frontend)
-        if changed := [name for name, value in self._identity.items() if state["identity"].get(name, value) != value]:
+        changed = [name for name, value in self._identity.items() if state["identity"][name] != value]
+        if not changed and state["seekable"] not in (None, self._seekable):
+            changed = ["the files that can be read in any order"]
+        if changed:
             if position.begun and position.steps_left:
                 log.warning(
                     "The saved position inside epoch %d does not apply, since these have changed: %s. "
