@@ -28,6 +28,7 @@ from featstats_pl import AudioDataModule
 from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError
 from featstats_pl.data.reader import Reader
 from featstats_pl.data.task import Task
+from featstats_pl.migrations.trust import is_unchanged
 
 TOKENS = [np.random.default_rng(n).integers(0, 500, (20 + n, 1)) for n in range(3)]
 
@@ -390,6 +391,18 @@ def test_a_manifest_at_a_url_has_its_files_beside_it():
             assert "secret" not in str(failure.value)
         finally:
             server.shutdown()
+
+
+def test_what_an_earlier_release_made_of_masks_and_times_is_not_trusted():
+    def is_trusted(path, **options):
+        return is_unchanged(plan_of(path, **options)[0].shards[0], [time.time_ns() + 10**10] * 2)
+
+    padded_rows("mask", ones_first)
+    assert is_trusted("0.npy", stored=True, feature_axis=1)
+    write("0.json", json.dumps({"mask": ones_first(30)}))
+    assert is_trusted("0.npy", stored=True, feature_axis=1) is False
+    assert is_trusted(tar(talk_rows())) is False
+    assert is_trusted(tar([{"path": "talk.flac"}]))
 
 
 def trained_lengths():

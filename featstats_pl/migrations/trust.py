@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 
-from featstats_pl.base.errors import BadItem
+from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.base.user_code import code_files, named_files
 from featstats_pl.data.prepared import PreparedData
 from featstats_pl.io.fetch import is_command
@@ -25,7 +25,7 @@ def _are_older(paths: Iterable[str | os.PathLike[str]], written: list[int]) -> b
 
 def _is_read_otherwise(shard: Shard) -> bool:
     """Those releases ignored padding masks, and times in a shard's rows. The first utterance stands for all."""
-    with suppress(BadItem):
+    with suppress(FeatstatsError):  # reading will name it
         if isinstance(shard, RowShard) and not shard.runs_commands():
             rows = shard.rows(Request(shard.source_config, NeededLabels()))
             return any(row.entry.start is not None or row.entry.channels for row in islice(rows, 1))

@@ -32,6 +32,7 @@ from featstats_pl.sources.stores.sidecars import decoded
 PARQUET = Dialect({"audio": (), "id": ("id",), "text": TEXT_FIELDS}, runs_commands=False)
 _RATE_FIELDS = ("sampling_rate", "sample_rate", "sr")
 _READ_AS_A_TABLE = "Set type: table to read those, or columns: {offset: none} to read whole files."
+_DECLARED_RATE = "the rate in the metadata"
 _MOST_CHANNELS = 64
 
 
@@ -99,7 +100,7 @@ def _entry(mapping: RowMapping, position: int, row: Record, parts: Record, roles
         entry.store = "values"
         entry.held = partial(as_array, parts["array"])
     elif "array" in parts:
-        rate = next((row[name] for name in (*_RATE_FIELDS, ABSENT + "rate") if row.get(name) is not None), None)
+        rate = next((row[name] for name in (*_RATE_FIELDS, _DECLARED_RATE) if row.get(name) is not None), None)
         entry.store = "samples"
         entry.held = partial(_decoded_audio, parts["array"], rate)
     elif isinstance(parts.get("path"), str) and parts["path"].strip() and "\0" not in parts["path"]:
@@ -198,7 +199,7 @@ class ParquetShard(RowShard):
             needed = {*roles.columns, *_RATE_FIELDS, *(padding_names(request.source.columns) if self.stored else ())}
             labels = [name for name in rows.schema.names if name in needed and name != column]
             has_segments = "segments" in rows.schema.names and roles.offset == ABSENT and not mapping.names_span
-            declared = {ABSENT + "rate": _declared_rate(rows.schema, column)}
+            declared = {_DECLARED_RATE: _declared_rate(rows.schema, column)}
             for first, batch, progress in self._batches(file, rows, [column, *labels], in_order):
                 cells = batch.column(column)
                 values = {name: batch.column(name).to_pylist() for name in labels}

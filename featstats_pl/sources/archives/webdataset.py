@@ -39,7 +39,7 @@ ARCHIVE = Dialect({"audio": (), "id": (), "text": TEXT_FIELDS})
 MOST_WAITING_BYTES = 64 << 20
 
 
-class _AudioMember(NamedTuple):
+class _Payload(NamedTuple):
     position: int
     name: str
     load: Callable[[], Blob]
@@ -103,7 +103,7 @@ class _Seen:
             )
 
 
-def _row(member: _AudioMember, labels: Labels, mapping: RowMapping) -> HeldRow:
+def _row(member: _Payload, labels: Labels, mapping: RowMapping) -> HeldRow:
     request = mapping.request
     name = utterance_key(member.name, request.source.payload_column, payload_suffixes(request)) or ""
     entry = Entry(name, mapping.path, problem=labels.problem, held=member.load, line=member.position + 1)
@@ -143,14 +143,14 @@ class ArchiveShard(RowShard):
                 raise Unreadable(CHANGED)
             for done, position in enumerate(positions, 1):
                 member, target = index.utterances[position].tolist()
-                audio = _AudioMember(position, index.name(member), loader(target), done / len(positions))
+                audio = _Payload(position, index.name(member), loader(target), done / len(positions))
                 yield _row(audio, combined(map(labels_in, index.sidecars_of(position)), mapping), mapping)
 
     def _walk(self, mapping: RowMapping, chosen: set[int] | None) -> Iterator[HeldRow]:
         wanted = mapping.request.wanted
         needs_labels = wanted.any_text or wanted.field or wanted.fields or self.stored or self.source_config.columns
-        waiting: deque[_AudioMember] = deque()
-        linked: list[_AudioMember] = []
+        waiting: deque[_Payload] = deque()
+        linked: list[_Payload] = []
         passed_early: list[tuple[int, Labels]] = []  # as sound, before all sidecars were seen
         position = held = 0
         with open_archive(self.place) as archive:
@@ -186,12 +186,12 @@ class ArchiveShard(RowShard):
             for audio in self._followed(linked, seen.contents, archive):
                 yield _row(audio, seen.labels(audio.number), mapping)
 
-    def _hold(self, position: int, number: int, member: Member, archive: Archive) -> _AudioMember:
+    def _hold(self, position: int, number: int, member: Member, archive: Archive) -> _Payload:
         progress = min(1.0, archive.offset() / self.weight)
         if archive.random_access:
-            return _AudioMember(position, member.name, member.load, progress, number)
+            return _Payload(position, member.name, member.load, progress, number)
         blob = member.load()
-        return _AudioMember(position, member.name, lambda: blob, progress, number, member.size)
+        return _Payload(position, member.name, lambda: blob, progress, number, member.size)
 
     @contextmanager
     def _opened_again(self, first: Archive) -> Iterator[Archive]:
@@ -208,9 +208,9 @@ class ArchiveShard(RowShard):
         seen.complete = True
         return seen
 
-    def _followed(self, linked: list[_AudioMember], contents: Contents, first: Archive) -> Iterator[_AudioMember]:
+    def _followed(self, linked: list[_Payload], contents: Contents, first: Archive) -> Iterator[_Payload]:
         """Tar stores a repeated file as a link. A stream has passed its target by then, so this is a second pass."""
-        by_target: dict[int | None, list[_AudioMember]] = {}
+        by_target: dict[int | None, list[_Payload]] = {}
         for audio in linked:
             by_target.setdefault(contents.target(audio.number), []).append(audio._replace(progress=1.0))
         yield from (audio._replace(load=_dead_link) for audio in by_target.pop(None, []))
