@@ -1,6 +1,7 @@
 """Any container, any column role, audio or arrays."""
 
 import csv
+import gzip
 import io
 import json
 import os
@@ -27,6 +28,7 @@ from featstats_pl import AudioDataModule
 from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError
 from featstats_pl.data.reader import Reader
 from featstats_pl.data.task import Task
+from featstats_pl.migrations.trust import is_unchanged
 
 TOKENS = [np.random.default_rng(n).integers(0, 500, (20 + n, 1)) for n in range(3)]
 
@@ -232,6 +234,26 @@ def test_an_ark_of_any_coding_is_walked_to_its_end(options):
         plan_of("a.ark", stored=True)
 
 
+@pytest.mark.parametrize("options", [{}, {"text": True}])
+def test_an_ark_of_tokens(options):
+    assert_reads(ark(TOKENS, **options), TOKENS, stored=True)
+
+
+def test_a_row_that_lists_other_files_is_still_the_row():
+    talk_rows()
+    for cell in ("talk.flac", {"path": "talk.flac"}):
+        row = {"references": [{"path": "other.wav"}], "audio": cell, "segment": {"start": 5, "end": 7.5}}
+        assert_reads(write("a.json", json_lines([row] * 2)), SEGMENTS[:1] * 2)
+
+
+def test_a_suffix_may_mislead_or_be_absent():
+    os.rename(ark(FEATURES), "feats")
+    assert_reads("feats", FEATURES, stored=True)
+    assert_reads(write("shard", gzip.compress(Path(tar(talk_rows())).read_bytes())), SEGMENTS)
+    assert_reads(delimited("a.json", talk_rows()), SEGMENTS)
+    assert_reads(write("a.tsv", json_lines(talk_rows())), SEGMENTS)
+
+
 def test_an_ark_of_audio():
     kaldiio.save_ark("a.ark", {f"u{n}": (16000, (clip * 32768).astype("i2")) for n, clip in enumerate(CLIPS)})
     assert_reads("a.ark", CLIPS)
@@ -369,6 +391,18 @@ def test_a_manifest_at_a_url_has_its_files_beside_it():
             assert "secret" not in str(failure.value)
         finally:
             server.shutdown()
+
+
+def test_what_an_earlier_release_made_of_masks_and_times_is_not_trusted():
+    def is_trusted(path, **options):
+        return is_unchanged(plan_of(path, **options)[0].shards[0], [time.time_ns() + 10**10] * 2)
+
+    padded_rows("mask", ones_first)
+    assert is_trusted("0.npy", stored=True, feature_axis=1)
+    write("0.json", json.dumps({"mask": ones_first(30)}))
+    assert is_trusted("0.npy", stored=True, feature_axis=1) is False
+    assert is_trusted(tar(talk_rows())) is False
+    assert is_trusted(tar([{"path": "talk.flac"}]))
 
 
 def trained_lengths():
