@@ -13,7 +13,6 @@ from typing import Any, TextIO
 
 from featstats_pl.base import limits
 from featstats_pl.base.errors import FeatstatsError, Unreadable
-from featstats_pl.io.fetch import open_place
 
 FIRST_BLOCK_CHARACTERS = 2 << 20
 BLOCK_CHARACTERS = 1 << 18  # small enough for the processor's cache
@@ -33,6 +32,8 @@ class Share:
 @contextmanager
 def open_text(path: str) -> Iterator[TextIO]:
     """Open a file or URL with universal newlines. Failures while reading become messages that name the file."""
+    from featstats_pl.io.fetch import open_place  # opening a result needs only NumPy
+
     try:
         with open_place(path) as file:
             try:
