@@ -214,14 +214,21 @@ def test_a_segment_may_pass_the_end_a_little_but_not_far(data):
 
 
 @pytest.mark.parametrize("seconds", [30, 530])
-def test_no_segment_follows_damage_in_a_flac_unnoticed(seconds):
+def test_damage_in_a_flac_shifts_no_segment(seconds):
     samples = long_speech(seconds)
     data = encoded(samples)
     header = data.index(b"\xff\xf8" + data[data.index(b"\xff\xf8", 42) + 2 :][:2] + b"\x14")  # of frame 20
     for at in (header, header + 2, header + 900):
-        recording = Recording(open_audio(Blob(data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :])))
+        damaged = open_audio(Blob(data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :]))
+        for start in (0, 80000):
+            with pytest.raises(BadItem):
+                samples_of(Recording(damaged).segment(start, 170000, None))
+        in_order = Recording(damaged)
+        samples_of(in_order.segment(0, 1000, 160000))
         with pytest.raises(BadItem):
-            samples_of(recording.segment(160000, 170000, None))
+            samples_of(in_order.segment(160000, 170000, None))
+        sought = Recording(damaged).segment(160000, 170000, None)  # by its frames' own numbers
+        np.testing.assert_array_equal(samples_of(sought), samples[160000:170000])
     intact = Recording(open_audio(Blob(data))).segment(160000, 170000, None)
     np.testing.assert_array_equal(samples_of(intact), samples[160000:170000])
 
