@@ -50,7 +50,8 @@ def warm(command: list[str]) -> None:
     places += [
         Path(json.loads(one.read_text())["data"]["sources"][0]["path"]) for one in places if one.suffix == ".yaml"
     ]
-    for file in (file for place in places if place.is_absolute() and place.is_dir() for file in place.iterdir()):
+    folders = [place for place in places if place.is_absolute() and place.is_dir()]
+    for file in (file for folder in folders for file in folder.iterdir() if file.is_file()):
         with open(file, "rb") as stream:
             while stream.read(1 << 20):
                 pass

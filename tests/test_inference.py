@@ -22,6 +22,10 @@ def assert_like_eager(features, run, atol=0.0):
         assert_like_the_loader(features.options, *given, found)
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+
+
+@needs_torchscript
 @pytest.mark.parametrize("frontend", [*PRESETS, *CHANGED], ids=str)
 def test_a_trace_takes_any_batch_and_length(frontend):
     features = module(frontend)
@@ -40,6 +44,7 @@ class Model(torch.nn.Module):
         return self.front(waveforms, lengths)
 
 
+@needs_torchscript
 def test_scripting_says_to_trace_and_takes_the_trace():
     features = module("kaldi")
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"):
