@@ -42,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, purpose in (
         ("fit", "compute the statistics"),
         ("dump", "write the features as ordered shards, with their statistics"),
+        ("kmeans", "fit k-means centroids to the frames"),
     ):
         sub = command(name, purpose, config=True)
         sub.add_argument("--output", metavar="DIR", help="where the result goes; by default stats")

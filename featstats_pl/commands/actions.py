@@ -56,7 +56,14 @@ def _pass(arguments: Namespace, watchdog: Watchdog) -> None:
         return
     # A result whose run is repeated is no input: it is there to be replaced.
     config_file = arguments.config if os.path.basename(arguments.config or "") != STATS_FILE else None
-    job = Job(config, arguments.command == "dump", arguments.part, arguments.recompute, config_file=config_file)
+    job = Job(
+        config,
+        dumping=arguments.command == "dump",
+        clustering=arguments.command == "kmeans",
+        part=arguments.part,
+        recompute=arguments.recompute,
+        config_file=config_file,
+    )
     job.check()
     with _importing_lightning():
         import torch
@@ -140,6 +147,7 @@ def _report(arguments: Namespace, watchdog: Watchdog) -> None:
 COMMANDS: dict[str, Callable[[Namespace, Watchdog], None]] = {
     "fit": _pass,
     "dump": _pass,
+    "kmeans": _pass,
     "merge": _merge,
     "export": _export,
     "check": _check,

@@ -40,6 +40,11 @@ class WaveformOptions(Section):
     # Recorded only where they matter, so that a new option does not make every stored result look stale.
     LATER_OPTIONS: ClassVar[tuple[str, ...]] = ()
 
+    @property
+    def gives_codes(self) -> bool:
+        """Whether its frames are entries of codebooks, which are counted and not averaged."""
+        return False
+
     def recorded(self) -> dict[str, Any]:
         """The options that decide the pass's values, without any secrets."""
         return self.model_dump(exclude={"dither", *filter(self._goes_without_saying, self.LATER_OPTIONS)})

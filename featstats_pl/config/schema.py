@@ -10,7 +10,9 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     field_validator,
+    model_validator,
 )
+from typing_extensions import Self
 
 from featstats_pl.config.augment import Augment, ClassSpec
 from featstats_pl.config.augment import SpecAugmentConfig as SpecAugmentConfig  # old checkpoints find it here
@@ -61,7 +63,8 @@ class DataConfig(TrainingKeys, FilterKeys):
 
 
 class TokensConfig(Section):
-    column: NonNegativeInt = 0
+    column: Literal["all"] | NonNegativeInt = 0
+    size: PositiveInt | None = None
     tokenizer: Text | ClassSpec | None = None
     vocabulary: Place | None = None
     min_count: NonNegativeInt = 1
@@ -89,7 +92,14 @@ class OutputConfig(Section):
 
 class DumpConfig(Section):
     shards: PositiveInt = 1
+    format: Literal["npy", "text", "webdataset"] = "npy"
     prefix: str = Field(default="", pattern=r"^[^/\\]*$")
+
+
+class KMeansConfig(Section):
+    clusters: PositiveInt | None = None
+    max_passes: NonNegativeInt = 10
+    tolerance: Annotated[float, Field(ge=0, lt=1)] = 1e-3
 
 
 class TrainerConfig(Section):
@@ -108,9 +118,11 @@ class TrainerConfig(Section):
 class Config(Section):
     data: DataConfig
     frontend: FrontEndOptions | None = None
+    centroids: Place | None = None
     stats: StatsConfig = Field(default_factory=StatsConfig)
     output: OutputConfig = Field(default_factory=OutputConfig)
     dump: DumpConfig = Field(default_factory=DumpConfig)
+    kmeans: KMeansConfig = Field(default_factory=KMeansConfig)
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
 
     @field_validator("frontend", mode="before")
@@ -118,3 +130,11 @@ class Config(Section):
     def _in_its_form(cls, given: Any) -> Any:
         given = {"preset": given} if isinstance(given, str) else given
         return form_of(given).model_validate(given) if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _codes_are_counted(self) -> Self:
+        of_codec = bool(self.frontend and self.frontend.gives_codes)
+        if self.stats.tokens is None and (of_codec or self.centroids):
+            tokens = TokensConfig(column="all" if of_codec else 0)
+            object.__setattr__(self, "stats", self.stats.model_copy(update={"tokens": tokens}))
+        return self

@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from safetensors.numpy import load_file
+
 from featstats_pl.base.cores import allowed_cores
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import ConfigError
@@ -17,6 +19,7 @@ from featstats_pl.data.exclusion import Exclusion
 from featstats_pl.data.reader import Reader
 from featstats_pl.frontends.base import FrontEnd
 from featstats_pl.frontends.build import build_frontend
+from featstats_pl.frontends.centroids import Centroids
 from featstats_pl.frontends.user_module import UserModule
 from featstats_pl.sources.locate import Source, locate
 from featstats_pl.sources.plan import Plan, make_plan
@@ -52,6 +55,10 @@ class PreparedData:
         return build_frontend(self.config.frontend) if self.config.frontend else None
 
     @cached_property
+    def centroids(self) -> Centroids | None:
+        return Centroids(load_file(self.config.centroids)["centroids"]) if self.config.centroids else None
+
+    @cached_property
     def bare_reader(self) -> Reader:
         """Without the front end: enough to tell what the data holds."""
         data, group_by = self.config.data, self.config.stats.group_by
@@ -62,7 +69,7 @@ class PreparedData:
     @cached_property
     def reader(self) -> Reader:
         """The pass's. It differs from training's only in the labels that it looks up, and in taking digests."""
-        return replace(self.bare_reader, frontend=self.frontend)
+        return replace(self.bare_reader, frontend=self.frontend, centroids=self.centroids)
 
     @cached_property
     def excluded(self) -> Exclusion:

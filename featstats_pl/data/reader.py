@@ -22,6 +22,7 @@ from featstats_pl.data.exclusion import Exclusion
 from featstats_pl.data.stalls import watching
 from featstats_pl.data.task import Task
 from featstats_pl.frontends.base import UNNAMED, Chunk, Features, FrontEnd
+from featstats_pl.frontends.centroids import Centroids
 from featstats_pl.io.text import printable
 from featstats_pl.sources.shard import Item, NeededLabels, Shard, Signal
 from featstats_pl.stats.guards import exclusion_match
@@ -57,6 +58,7 @@ class Reader:
     read_timeout: float | None = None  # seconds
     cache: DigestCache | None = None  # with one, each task's content is digested as it is read
     by_sources_filters: bool = True
+    centroids: Centroids | None = None  # for stored features. A front end has its own
 
     @property
     def axis(self) -> dict[str, Any] | None:
@@ -65,6 +67,13 @@ class Reader:
     @property
     def outputs(self) -> tuple[str, ...]:
         return self.frontend.outputs if self.frontend else (UNNAMED,)
+
+    @property
+    def codebook_sizes(self) -> tuple[int, ...]:
+        """One for each column, where the frames are known to be codes."""
+        if self.centroids:
+            return (self.centroids.count,)
+        return self.frontend.codebook_sizes if self.frontend else ()
 
     def items(self, task: Task) -> Iterator[Item]:
         """Unfiltered and unopened. Raises `BadItem` if the shard itself is broken."""
@@ -174,7 +183,7 @@ class Reader:
             frames = 0
             for block in signal:
                 frames += len(block)
-                yield {UNNAMED: block}
+                yield {UNNAMED: self.centroids.ids_of(block) if self.centroids else block}
             utterance.seconds = seconds or 0.0
             utterance.planned_length = frames if seconds is None else seconds
             return

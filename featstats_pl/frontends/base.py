@@ -45,6 +45,7 @@ class FrontEnd(ABC):
 
     outputs: tuple[str, ...] = (UNNAMED,)
     selects_frames = False  # with lengths or a mask
+    codebook_sizes: tuple[int, ...] = ()  # of one whose frames are int64 codes, [frames, codebooks]
 
     @abstractmethod
     def chunks(self, blocks: Iterable[Float32]) -> Iterator[Chunk]:

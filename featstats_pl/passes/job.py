@@ -20,6 +20,7 @@ class Job:
     writes: bool = True
     purpose: Literal["result", "dry run", "sample"] = "result"  # a sample is held against stored statistics
     config_file: str | None = None
+    clustering: bool = False  # k-means follows the statistics
 
     @property
     def folder(self) -> Path:

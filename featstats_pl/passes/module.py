@@ -13,6 +13,7 @@ from featstats_pl.cluster.all_reduce import AllReduce
 from featstats_pl.cluster.ranks import Ranks, joined_ranks
 from featstats_pl.data.prepared import PreparedData
 from featstats_pl.io.staging import claimed
+from featstats_pl.output.folder.publish import Published
 from featstats_pl.output.public_result import Result
 from featstats_pl.passes.bottleneck import describe_speed
 from featstats_pl.passes.counting.device_counter import DeviceCounter
@@ -62,6 +63,7 @@ class StatsModule(ForwardOnlyModule):
         self.job: Job | None = None  # the commands ask for more than the config does, such as a dump or a part
         # The accumulators are no buffers, which DDP would overwrite with rank 0's and `precision` would cast.
         self.totals = Tally()
+        self.published: Published | None = None  # on rank 0
         self._result: Result | None = None
 
     @property
@@ -139,7 +141,7 @@ class StatsModule(ForwardOnlyModule):
         if self.ranks.is_first and job.purpose == "result":
             result = judged_result(self.planned, self.totals, self.schedule)
             if job.writes:
-                write_result(result, self.schedule, describe_speed(self.loader, self._seconds()))
+                self.published = write_result(result, self.schedule, describe_speed(self.loader, self._seconds()))
         self._result = self.ranks.broadcast(result)
         self.finished = True
         self.release()

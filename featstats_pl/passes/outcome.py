@@ -6,7 +6,7 @@ from dataclasses import replace
 from featstats_pl.base.errors import first_few
 from featstats_pl.config.schema import Config
 from featstats_pl.data.prepared import PreparedData
-from featstats_pl.output.folder.publish import publish, sparing_the_statistics
+from featstats_pl.output.folder.publish import Published, publish, sparing_the_statistics
 from featstats_pl.output.public_result import Result
 from featstats_pl.output.report.page import report_files
 from featstats_pl.output.summary import summary_lines, warning_lines
@@ -52,7 +52,7 @@ def _about_the_run(config: Config, prepared: PreparedData) -> dict[str, str]:
     return {label: words for label, words in rows.items() if words}
 
 
-def write_result(result: Result, schedule: Schedule, speed: str) -> None:
+def write_result(result: Result, schedule: Schedule, speed: str) -> Published:
     """Into the job's folder, which this rank has claimed."""
     job = schedule.job
     prepared = schedule.prepared
@@ -65,3 +65,4 @@ def write_result(result: Result, schedule: Schedule, speed: str) -> None:
     schedule.published()
     about = {**_about_the_run(job.config, prepared), "Time": speed}
     log.info("%s", "\n".join(summary_lines(result, job.folder, written, about)))
+    return written
