@@ -4,8 +4,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from safetensors.numpy import load_file
-
 from featstats_pl.base.cores import allowed_cores
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import ConfigError
@@ -14,6 +12,7 @@ from featstats_pl.base.user_code import code_digest, files_digest
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.config.augment import Augment
 from featstats_pl.config.schema import Config
+from featstats_pl.data.centroid_file import Origin, load_centroids, origins_of_dumps
 from featstats_pl.data.content import DigestCache
 from featstats_pl.data.exclusion import Exclusion
 from featstats_pl.data.reader import Reader
@@ -56,7 +55,26 @@ class PreparedData:
 
     @cached_property
     def centroids(self) -> Centroids | None:
-        return Centroids(load_file(self.config.centroids)["centroids"]) if self.config.centroids else None
+        if not self.config.centroids:
+            return None
+        centroids = load_centroids(self.config.centroids, self.origins("centroids"))
+        if self.frontend:
+            centroids.check_width(self.frontend.width(self.frontend.outputs[0]))
+        return centroids
+
+    def origins(self, needed_by: str) -> dict[str, Origin]:
+        """What makes the frames, as far as that is known, by its name in messages. They must be of one kind."""
+        frontend = self.frontend
+        if frontend is None:
+            return origins_of_dumps(self.sources)
+        if frontend.options.gives_codes:
+            raise ConfigError(f"{needed_by} needs values, but the front end gives codes. Set frontend.output: latents.")
+        if len(frontend.outputs) > 1:
+            raise ConfigError(
+                f"{needed_by} takes one output, but the front end gives {', '.join(frontend.outputs)}. "
+                "Keep one, or dump them and give one's folder as the data."
+            )
+        return {"the config": Origin.of(frontend.describe(), frontend.probe(), self._user_digests, frontend.outputs[0])}
 
     @cached_property
     def bare_reader(self) -> Reader:
@@ -92,6 +110,11 @@ class PreparedData:
 
     @cached_property
     def code(self) -> dict[str, str]:
+        """Digests of what the user supplies, by the config key that names each."""
+        return self._user_digests | ({"centroids": self.centroids.digest} if self.centroids else {})
+
+    @cached_property
+    def _user_digests(self) -> dict[str, str]:
         """A digest for each of `user_code`, which includes the files that its arguments name."""
         return {
             key: digest(code_digest(code, arguments), files_digest(arguments))
@@ -119,7 +142,9 @@ class PreparedData:
     @cached_property
     def training_reader(self) -> Reader:
         frontend = self.frontend and self.frontend.for_training()
-        return replace(self.bare_reader, frontend=frontend, wanted=NeededLabels(text=True), cache=None)
+        return replace(
+            self.bare_reader, frontend=frontend, wanted=NeededLabels(text=True), cache=None, centroids=self.centroids
+        )
 
     @cached_property
     def plan(self) -> Plan:

@@ -9,13 +9,14 @@ from featstats_pl.frontends.probe import Probe, same_values
 
 if TYPE_CHECKING:  # comparing results needs no torch
     from featstats_pl.frontends.base import FrontEnd
+    from featstats_pl.frontends.centroids import Centroids
 
 Description = dict[str, Any] | None  # as `FrontEnd.describe` gives it. None for stored features
 _ONLY_NAMES = {"frontend.preset", "frontend.model"}  # they do not matter where all the values are the same
 
 
 def short_name(frontend: Description) -> Any:
-    return frontend and (frontend.get("preset") or frontend.get("model") or frontend.get("class_path"))
+    return frontend and next(filter(None, map(frontend.get, ("preset", "model", "class_path", "centroids"))), None)
 
 
 def value_differences(
@@ -32,16 +33,19 @@ def value_differences(
     return []
 
 
-def frontend_record(frontend: "FrontEnd | None") -> str:
+def frontend_record(frontend: "FrontEnd | None", centroids: "Centroids | None" = None) -> str:
     """For a checkpoint. It is text, so that any way of loading one takes it."""
-    return json.dumps([frontend and frontend.describe(), frontend and frontend.probe()], default=str)
+    described = frontend.describe() if frontend else None
+    if centroids:
+        described = {**(described or {}), "centroids": centroids.digest}
+    return json.dumps([described, frontend and frontend.probe()], default=str)
 
 
-def refuse_other_frontend(saved: str | None, frontend: "FrontEnd | None") -> None:
+def refuse_other_frontend(saved: str | None, frontend: "FrontEnd | None", centroids: "Centroids | None" = None) -> None:
     """`saved` is a checkpoint's `frontend_record`, if it has one."""
     if saved is None:
         return
-    frontends, probes = zip(json.loads(saved), json.loads(frontend_record(frontend)), strict=True)
+    frontends, probes = zip(json.loads(saved), json.loads(frontend_record(frontend, centroids)), strict=True)
     if changes := value_differences(frontends, probes, ("the checkpoint", "the config")):
         raise FeatstatsError(
             f"The checkpoint was trained on another front end: {'; '.join(changes[:4])}. Go on with its front end. "

@@ -45,6 +45,8 @@ def _module_differences(first: StoredResult, second: StoredResult, names: Names)
 
 
 def frontend_differences(first: StoredResult, second: StoredResult, names: Names) -> list[str]:
+    if first.code.get("centroids") != second.code.get("centroids"):
+        return [f"centroids is not the same in {names[0]} and {names[1]}"]
     ours, theirs = first.frontend, second.frontend
     if ours and theirs and (_holds_for(first, theirs["resampler"]) or _holds_for(second, ours["resampler"])):
         theirs = {**theirs, "resampler": ours["resampler"]}

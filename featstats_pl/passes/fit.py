@@ -19,6 +19,7 @@ from featstats_pl.data.prepared import PreparedData
 from featstats_pl.output.public_result import Result
 from featstats_pl.passes.forward_only import plain_arithmetic
 from featstats_pl.passes.job import Job
+from featstats_pl.passes.kmeans.module import KMeansModule
 from featstats_pl.passes.module import StatsModule
 
 
@@ -51,7 +52,7 @@ def _arguments_for_children(job: Job, stack: ExitStack) -> list[str]:
     json.dump(as_document(job.config), file, ensure_ascii=False)
     file.flush()
     flags = ["--recompute"] * job.recompute + ([f"--part={job.part[0]}/{job.part[1]}"] if job.part else [])
-    return ["dump" if job.dumping else "fit", "--config", file.name, *flags]
+    return ["dump" if job.dumping else "kmeans" if job.clustering else "fit", "--config", file.name, *flags]
 
 
 def run_job(
@@ -69,7 +70,7 @@ def run_job(
             job.check()
             if job.config.data.class_path:
                 user_object(job.config.data.class_path, "data.class_path")
-            _ = prepared.sources, prepared.frontend
+            _ = prepared.sources, prepared.frontend, prepared.centroids
             arguments = _arguments_for_children(job, stack) if layout.local_size > 1 else []
         stack.enter_context(ending_signals())  # Lightning leaves its own handlers after a failure
         stack.enter_context(quiet_lightning())
@@ -78,6 +79,9 @@ def run_job(
             on_joined(stack.enter_context(joined_ranks()))
         try:
             trainer_for(layout).validate(module, verbose=False)
+            if job.clustering and job.purpose == "result":
+                module = KMeansModule(module)
+                trainer_for(layout).validate(module, verbose=False)
         except (SystemExit, NameError) as stop:  # Lightning's answer to Ctrl-C; 2.4's exit() is missing in a notebook
             if isinstance(stop, NameError) and not isinstance(stop.__context__, KeyboardInterrupt):
                 raise

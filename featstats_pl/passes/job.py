@@ -39,3 +39,26 @@ class Job:
             raise ConfigError("data.sources is empty. List the data, or give data.class_path.")
         if self.part or self.dumping:
             check_splitting(self.config, dumping=self.dumping)
+        if self.clustering:
+            self._check_clustering()
+        elif "sklearn" in (self.config.output.formats or ()):
+            raise ConfigError("output.formats: only `featstats kmeans` writes the sklearn format.")
+
+    def _check_clustering(self) -> None:
+        config = self.config
+        if config.kmeans.clusters is None:
+            raise ConfigError("Say how many clusters you want, as in kmeans.clusters=500.")
+        if config.centroids:
+            raise ConfigError(
+                "kmeans fits the centroids that `centroids` applies. For this command, add centroids=null."
+            )
+        if not config.stats.of_values:
+            raise ConfigError(
+                "kmeans needs values, but this config gives codes. Leave out stats.tokens or output: codes."
+            )
+        if config.stats.tolerance:
+            raise ConfigError("stats.tolerance cannot go with kmeans. For a sample, set stats.max_utterances.")
+        if self.part:
+            raise ConfigError(
+                "kmeans cannot run in parts, since each pass needs the last. Give it more ranks or nodes."
+            )

@@ -12,6 +12,7 @@ from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.cluster.all_reduce import AllReduce
 from featstats_pl.cluster.ranks import Ranks, joined_ranks
 from featstats_pl.data.prepared import PreparedData
+from featstats_pl.data.task import Task
 from featstats_pl.io.staging import claimed
 from featstats_pl.output.folder.publish import Published
 from featstats_pl.output.public_result import Result
@@ -25,12 +26,14 @@ from featstats_pl.passes.counting.task_counter import Counting
 from featstats_pl.passes.forward_only import ForwardOnlyModule, plain_arithmetic
 from featstats_pl.passes.given_data import GivenData, prepared_from, with_trainers_data
 from featstats_pl.passes.job import Job
+from featstats_pl.passes.kmeans.files import check_clustering
 from featstats_pl.passes.loader import StatsLoader
 from featstats_pl.passes.outcome import judged_result, write_result
 from featstats_pl.passes.preflight import check_folder, require_same_job
 from featstats_pl.passes.progress_bar import Progress
 from featstats_pl.passes.provenance import provenance
 from featstats_pl.passes.reduce import reduce_tally
+from featstats_pl.passes.schedules.base import Schedule
 from featstats_pl.passes.schedules.choose import schedule_for
 from featstats_pl.stats.tally import Tally
 
@@ -107,15 +110,23 @@ class StatsModule(ForwardOnlyModule):
         require_same_job(job, prepared, self.planned, self.ranks)
         if self.ranks.is_first and (job.writes or job.purpose == "dry run"):
             check_folder(job, prepared, self.planned)
-        self.schedule = hold(closing(schedule_for(job)(job, prepared, self.ranks, progress, self.totals, trainer)))
+            if job.clustering:
+                check_clustering(job, prepared)
+        self.schedule = hold(closing(self._new_schedule(job, prepared, progress, trainer)))
 
         with plain_arithmetic(self.rank_device):
             placed = place_frontend(prepared.frontend, job.config.data.frontend_on, self.rank_device, self.ranks)
-        counting = Counting.of(job.config, prepared.reader, self.schedule.pieces)
+        counting = self._new_counting()
         self.frontend = DeviceFrontEnd(prepared.reader, placed) if placed else None
         self.counter = DeviceCounter(counting, self.frontend) if self.frontend else None
         self.loader = hold(closing(StatsLoader(self.schedule, counting, self.frontend, self.rank_device)))
         self.ranks.barrier()  # Lightning's own barriers are less patient
+
+    def _new_schedule(self, job: Job, prepared: PreparedData, progress: Progress, trainer: Trainer | None) -> Schedule:
+        return schedule_for(job)(job, prepared, self.ranks, progress, self.totals, trainer)
+
+    def _new_counting(self) -> Counting:
+        return Counting.of(self.schedule.job.config, self.schedule.prepared.reader, self.schedule.pieces)
 
     def val_dataloader(self) -> StatsLoader:
         return self.loader
@@ -127,8 +138,11 @@ class StatsModule(ForwardOnlyModule):
                 features = self.frontend(batch)
                 batch = self.counter.update(features, self.loader.tasks)
         for task, tally in self.loader.finished_tasks(batch):
-            self.totals.merge(tally, task.shard.source)
-            self.schedule.finished(task, tally)
+            self._add(task, tally)
+
+    def _add(self, task: Task, tally: Tally) -> None:
+        self.totals.merge(tally, task.shard.source)
+        self.schedule.finished(task, tally)
 
     def on_validation_epoch_end(self) -> None:
         self.loader.check_ended()

@@ -1,0 +1,1 @@
+"""k-means: a start from a sample, and then passes over all frames."""
