@@ -18,6 +18,7 @@ MODULE_OF_PART = {
     "digests": "stages",
     "gpu": "speed",
     "encoders": "encoders",
+    "kmeans": "kmeans",
     **dict.fromkeys(("balance", "loader_setup"), "loader"),
     "sampling": "sampling",
 }

@@ -232,7 +232,7 @@ class AudioDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The training loader goes on from there, and so does one that is made later."""
-        refuse_other_frontend(state_dict.get("frontend"), self.prepared_data.frontend)
+        refuse_other_frontend(state_dict.get("frontend"), self.prepared_data.frontend, self.prepared_data.centroids)
         self._loaded_state = state_dict or None
         if self._train_loader and state_dict:
             self._train_loader.load_state_dict(state_dict)

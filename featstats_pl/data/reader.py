@@ -58,7 +58,7 @@ class Reader:
     read_timeout: float | None = None  # seconds
     cache: DigestCache | None = None  # with one, each task's content is digested as it is read
     by_sources_filters: bool = True
-    centroids: Centroids | None = None  # for stored features. A front end has its own
+    centroids: Centroids | None = None  # with them, each frame becomes the number of its nearest
 
     @property
     def axis(self) -> dict[str, Any] | None:
@@ -137,7 +137,7 @@ class Reader:
                 assert self.frontend is not None
                 try:
                     if problem is None:
-                        yield self.frontend.features(event)
+                        yield self._labelled(self.frontend.features(event))
                 except BadItem as error:
                     problem = error
                 continue
@@ -145,6 +145,11 @@ class Reader:
                 self.reject(event, problem)
                 problem = None
             yield event
+
+    def _labelled(self, features: Features) -> Features:
+        if self.centroids is None:
+            return features
+        return {name: self.centroids.ids_of(frames) for name, frames in features.items()}
 
     def _events(
         self, task: Task, augment: Augmenter | None, cut: bool, clock: _Clock, content: Content | None
@@ -183,7 +188,7 @@ class Reader:
             frames = 0
             for block in signal:
                 frames += len(block)
-                yield {UNNAMED: self.centroids.ids_of(block) if self.centroids else block}
+                yield self._labelled({UNNAMED: block})
             utterance.seconds = seconds or 0.0
             utterance.planned_length = frames if seconds is None else seconds
             return

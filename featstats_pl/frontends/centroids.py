@@ -91,7 +91,7 @@ class Centroids:
         """frames [T, D] to [T, 1]."""
         if not len(frames):
             return np.zeros((0, 1), np.int64)
-        ids: Int64 = self.nearest(as_tensor(frames)).ids[:, None].numpy()
+        ids: Int64 = self.nearest(_as_tensor(frames)).ids[:, None].numpy()
         return ids
 
     def labelled(self, batch: FeatureBatch) -> FeatureBatch:
@@ -104,6 +104,6 @@ class Centroids:
         }
 
 
-def as_tensor(frames: Array) -> Tensor:
+def _as_tensor(frames: Array) -> Tensor:
     """float64 stays so, and any other becomes float32. Stored features may be read-only, which torch does not take."""
     return torch.from_numpy(np.require(frames, np.float64 if frames.dtype == np.float64 else np.float32, ["C", "W"]))

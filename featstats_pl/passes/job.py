@@ -49,16 +49,10 @@ class Job:
         if config.kmeans.clusters is None:
             raise ConfigError("Say how many clusters you want, as in kmeans.clusters=500.")
         if config.centroids:
-            raise ConfigError(
-                "kmeans fits the centroids that `centroids` applies. For this command, add centroids=null."
-            )
+            raise ConfigError("kmeans fits what `centroids` applies. For this command, add centroids=null.")
         if not config.stats.of_values:
-            raise ConfigError(
-                "kmeans needs values, but this config gives codes. Leave out stats.tokens or output: codes."
-            )
+            raise ConfigError("kmeans needs values, not codes. Leave out stats.tokens or output: codes.")
         if config.stats.tolerance:
             raise ConfigError("stats.tolerance cannot go with kmeans. For a sample, set stats.max_utterances.")
         if self.part:
-            raise ConfigError(
-                "kmeans cannot run in parts, since each pass needs the last. Give it more ranks or nodes."
-            )
+            raise ConfigError("kmeans cannot run in parts, since each pass needs the last. Give it more ranks.")

@@ -192,14 +192,14 @@ class BatchLoader:
             "identity": dict(self._identity),
             "seekable": self._seekable,
             "content": self._content,
-            "frontend": frontend_record(self.reader.frontend),
+            "frontend": frontend_record(self.reader.frontend, self.reader.centroids),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass gives the rest of that epoch, on any number of ranks and workers and with any batch limits."""
         state = _upgraded(state)
         position = position_in(state)
-        refuse_other_frontend(state["frontend"], self.reader.frontend)
+        refuse_other_frontend(state["frontend"], self.reader.frontend, self.reader.centroids)
         changed = [name for name, value in self._identity.items() if state["identity"][name] != value]
         if not changed and state["seekable"] not in (None, self._seekable):
             changed = ["the files that can be read in any order"]

@@ -7,6 +7,7 @@ from featstats_pl.io.staging import PRIVATE
 RECORD = f"{PRIVATE}/files.json"
 # The roles of files that outlast the result that they came with:
 DUMP = "dump"
+CENTROIDS = "centroids"
 EXPORT = "export"
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from featstats_pl.base.errors import FeatstatsError, first_few
 from featstats_pl.io.staging import PRIVATE, Staging, is_private, stamp
-from featstats_pl.output.folder.owned_file import DUMP, EXPORT, RECORD, OwnedFile
+from featstats_pl.output.folder.owned_file import CENTROIDS, DUMP, EXPORT, RECORD, OwnedFile
 from featstats_pl.output.formats.writers import Refused
 from featstats_pl.output.result import STATS_FILE, holds_result
 
@@ -139,7 +139,7 @@ class Ownership:
         for name, entry in self.entries.items():
             if name in written or stamps[name] is None:
                 continue
-            if outdates is None or not name.startswith(outdates) or entry.role == DUMP:
+            if outdates is None or not name.startswith(outdates) or entry.role in (DUMP, CENTROIDS):
                 entries[name] = entry
             elif self.is_input(name):
                 continue  # it leaves the record, and is the user's from now on

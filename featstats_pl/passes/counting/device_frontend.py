@@ -39,6 +39,7 @@ class DeviceFrontEnd:
         self.on_gpu = self.device.type == "cuda"
         self.reader_for_workers = replace(reader, frontend=reader.frontend.without_weights())
         self._placed = placed
+        self._centroids = reader.centroids
         self._on_cpu = reader.frontend
         self._copy_stream = torch.cuda.Stream(self.device) if self.on_gpu else None
         self._copies: deque[tuple[int, torch.cuda.Event]] = deque()  # (slot, the end of the copy from it)
@@ -81,7 +82,7 @@ class DeviceFrontEnd:
 
     def features(self, samples: torch.Tensor, sizes: list[int], contexts: list[Any]) -> list[FeatureBatch | BadItem]:
         try:
-            return [self._placed.features_of_batch(samples, sizes, contexts)]
+            return [self._labelled(self._placed.features_of_batch(samples, sizes, contexts))]
         except Exception as error:
             if not self.on_gpu and not isinstance(error, BadItem):
                 raise
@@ -92,12 +93,15 @@ class DeviceFrontEnd:
         if not self.on_gpu and isinstance(problem, BadItem):
             return [problem]
         try:
-            on_cpu = self._on_cpu.features_of_batch(samples.cpu(), sizes, contexts)
+            on_cpu = self._labelled(self._on_cpu.features_of_batch(samples.cpu(), sizes, contexts))
         except BadItem as error:
             return [error]
         if any(frames.lengths[0] for frames in on_cpu.values()):
             raise self._failure(str(problem))
         return [on_cpu]  # too short for a frame
+
+    def _labelled(self, features: FeatureBatch) -> FeatureBatch:
+        return self._centroids.labelled(features) if self._centroids else features
 
     def give_slots_back(self, newest: SampleBatch) -> None:
         """Once its features have been summed or copied: on the CPU they may be a view of the slot."""

@@ -1,20 +1,26 @@
 """What the workers gather for k-means. The schedule puts its `Request` in `Options.built` before each pass."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
-from featstats_pl.base.arrays import Array, Float64
+from featstats_pl.base.arrays import Array, Float64, Int64
 from featstats_pl.base.errors import BadItem
 from featstats_pl.config.schema import Config
-from featstats_pl.frontends.centroids import Centroids, as_tensor
+from featstats_pl.frontends.centroids import Centroids
 from featstats_pl.stats.statistic import Options, Statistic
 from featstats_pl.stats.sums import NOT_FINITE, is_finite
 
 REQUEST = "kmeans"
+
+
+class _Labelled(NamedTuple):
+    rows: Float64  # [frames, D + 1]: a frame, and 1
+    ids: Int64  # [frames]
+    clusters: int
 
 
 @dataclass(eq=False)
@@ -24,7 +30,7 @@ class Gathered(Statistic):
     sample: list[Array] = field(default_factory=list)  # each float32 [frames, D]
     sums: Float64 | None = None  # [K, D + 1]: the sum of a cluster's frames, and their number
     # An utterance's last chunk and its ids. Most have no other, and so never need sums of their own.
-    unsummed: tuple[torch.Tensor, torch.Tensor, int] | None = None
+    unsummed: _Labelled | None = None
     needs_frames: ClassVar[bool] = True
 
     @classmethod
@@ -35,10 +41,9 @@ class Gathered(Statistic):
         request = options.built[REQUEST]
         if isinstance(request, Centroids):
             self._add(self.unsummed)
-            values = as_tensor(frames)
-            rows = torch.ones(len(values), values.shape[1] + 1, dtype=torch.float64)
-            rows[:, :-1] = values
-            self.unsummed = rows, request.nearest(values).ids, request.count
+            rows = np.ones((len(frames), frames.shape[1] + 1))
+            rows[:, :-1] = frames
+            self.unsummed = _Labelled(rows, request.ids_of(frames)[:, 0], request.count)
             return
         if not is_finite(frames):
             raise BadItem(NOT_FINITE)
@@ -47,12 +52,12 @@ class Gathered(Statistic):
         generator = np.random.default_rng([options.config.data.seed, xxhash.xxh3_64_intdigest(values32.data)])
         self.sample.append(values32[generator.random(len(frames)) < request])
 
-    def _add(self, unsummed: tuple[torch.Tensor, torch.Tensor, int] | None) -> None:
+    def _add(self, unsummed: _Labelled | None) -> None:
         if unsummed:
             rows, ids, clusters = unsummed
             if self.sums is None:
                 self.sums = np.zeros((clusters, rows.shape[1]))
-            torch.from_numpy(self.sums).index_add_(0, ids, rows)
+            torch.from_numpy(self.sums).index_add_(0, torch.from_numpy(ids), torch.from_numpy(rows))
 
     def merge(self, other: "Gathered") -> None:
         self.sample += [frames for frames in other.sample if len(frames)]

@@ -31,7 +31,6 @@ class Clusters:
     spare: Float32  # some frames, for clusters that turn out empty
     passes: int  # over all frames, after the sample
     finished: bool
-    error: float  # the mean squared distance from a frame to its centroid. NaN until a pass has measured it
 
 
 @dataclass(eq=False)
@@ -68,7 +67,7 @@ class Clustering(Schedule):
     def rounds(self) -> Iterator[Round]:
         saved = self.ranks.broadcast(self._saved.between_passes() if self.ranks.is_first else None)
         if saved:
-            clusters = Clusters(**{name: one if one.ndim else one.item() for name, one in saved.items()})
+            clusters = Clusters(saved["centroids"], saved["spare"], int(saved["passes"]), bool(saved["finished"]))
             log.info("Reused the saved centroids, after %d passes. --recompute starts again.", clusters.passes)
         else:
             clusters = yield from self._start()
@@ -91,7 +90,7 @@ class Clustering(Schedule):
             sample = FrameSample([part["frames"] for part in drawn], weights, self.job.config.data.seed)
             del parts, drawn
             spare = sample.frames[: 4 * self._count].numpy().copy()
-            clusters = Clusters(sample.centroids(self._count), spare, 0, not self.job.config.kmeans.max_passes, np.nan)
+            clusters = Clusters(sample.centroids(self._count), spare, 0, not self.job.config.kmeans.max_passes)
             self.progress.end()
         found = self.ranks.broadcast(clusters)
         assert found is not None
@@ -114,7 +113,7 @@ class Clustering(Schedule):
         settled = counts.all() and (gain <= settings.tolerance * error or np.array_equal(after, before))
         log.info("k-means, pass %d: the mean squared distance fell by %.3g to %.6g.", number, gain, error)
         return self.ranks.broadcast(
-            Clusters(after, clusters.spare, number, bool(settled or number >= settings.max_passes), error)
+            Clusters(after, clusters.spare, number, bool(settled or number >= settings.max_passes))
         )
 
     @property

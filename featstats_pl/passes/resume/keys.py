@@ -27,8 +27,6 @@ def saved_progress_of(job: Job, prepared: PreparedData) -> Path:
         config.output.report or config.output.table,
         job.dumping,
     )
-    if prepared.centroids:
-        key = digest(key, prepared.centroids.digest)
     folder = job.folder / PRIVATE / "progress" / f"{key}.{FORMAT_VERSION}"
     with writing_to(job.folder):
         if job.recompute:

@@ -87,6 +87,10 @@ class WholeCorpus(Schedule):
         contents = dict(zip((task.key for task in begun), self._digests(begun, ranks), strict=True))
         self._to_do, self._joins_dump = ranks.broadcast(self._restore(contents) if ranks.is_first else ([], False))
 
+    @property
+    def tasks(self) -> list[Task]:
+        return self._tasks
+
     def _digests(self, tasks: list[Task], ranks: Ranks) -> list[str]:
         start_method = self.job.config.data.start_method
         if not tasks:
