@@ -32,6 +32,7 @@ def _fixed_sizes(n_fft: int, hop_length: int) -> Callable[[Sizes], Sizes]:
 class Preset:
     sizes: Callable[[Sizes], Sizes]
     values: dict[str, Any]
+    formats: tuple[str, ...] = ()  # of the toolkits with this front end. The first is written by default
 
     def resolve(self, given: dict[str, Any]) -> dict[str, Any]:
         """The user's options over the preset's, with the sizes that follow from both."""
@@ -71,17 +72,23 @@ PRESETS = {
             "window_sampling": "midpoint",
             "log_floor": 1e-20,
         },
+        ("caiman",),
     ),
     "torchaudio_rnnt": Preset(
-        _fixed_sizes(400, 160), {"resampler": "torchaudio", "mel_scale": "htk", "mel_norm": False, "log": "rnnt"}
+        _fixed_sizes(400, 160),
+        {"resampler": "torchaudio", "mel_scale": "htk", "mel_norm": False, "log": "rnnt"},
+        ("torchaudio",),
     ),
-    "kaldi": Preset(_kaldi_sizes, _KALDI),
-    "lhotse": Preset(_kaldi_sizes, {**_KALDI, "channel": "mix", "edges": "mirror", "scale": 1.0, "f_max": -400.0}),
+    "kaldi": Preset(_kaldi_sizes, _KALDI, ("kaldi", "wenet", "fairseq")),
+    "lhotse": Preset(
+        _kaldi_sizes, {**_KALDI, "channel": "mix", "edges": "mirror", "scale": 1.0, "f_max": -400.0}, ("lhotse",)
+    ),
     "whisper": Preset(_fixed_sizes(400, 160), {"drop_last_frame": True, "log": "whisper"}),
-    "espnet": Preset(_fixed_sizes(512, 128), {}),
+    "espnet": Preset(_fixed_sizes(512, 128), {}, ("espnet", "espnet_stage")),
     "hifigan": Preset(
         _fixed_sizes(1024, 256),
         {"sample_rate": 22050, "edges": "overlap", "spectrum": "magnitude", "f_max": 8000.0, "log_floor": 1e-5},
+        ("matcha",),
     ),
     "nemo": Preset(
         _kaldi_sizes,
@@ -95,7 +102,9 @@ PRESETS = {
         },
     ),
     "funasr": Preset(
-        _kaldi_sizes, {**_KALDI, "channel": "mix", "window": "hamming", "stack_frames": 7, "stack_stride": 6}
+        _kaldi_sizes,
+        {**_KALDI, "channel": "mix", "window": "hamming", "stack_frames": 7, "stack_stride": 6},
+        ("funasr",),
     ),
     "hubert_mfcc": Preset(
         _kaldi_sizes, {**_KALDI, "channel": "mix", "scale": 1.0, "n_mels": 23, "cepstra": 13, "deltas": 2}

@@ -6,6 +6,8 @@ from dataclasses import replace
 from featstats_pl.base.errors import first_few
 from featstats_pl.config.schema import Config
 from featstats_pl.data.prepared import PreparedData
+from featstats_pl.output.folder.neighbours import ownership_for
+from featstats_pl.output.folder.preset_formats import mismatches, with_own_format
 from featstats_pl.output.folder.publish import Published, publish, sparing_the_statistics
 from featstats_pl.output.public_result import Result
 from featstats_pl.output.report.page import report_files
@@ -61,8 +63,12 @@ def write_result(result: Result, schedule: Schedule, speed: str) -> Published:
             add_pictures(result, prepared)
     report = report_files if job.config.output.report and not job.part else None
     inputs = input_files(job, prepared)
-    written = publish(result, job.folder, report=report, shards=schedule.more_files(result), inputs=inputs)
+    chosen = job.config.output.formats
+    if chosen is None:
+        result.formats = with_own_format(result, ownership_for(result, job.folder, inputs))
+    shards, more = schedule.more_files(result), schedule.format_files(result)
+    written = publish(result, job.folder, report=report, shards=shards, more=more, inputs=inputs)
     schedule.published()
-    about = {**_about_the_run(job.config, prepared), "Time": speed}
+    about = {**mismatches(result, chosen or ()), **_about_the_run(job.config, prepared), "Time": speed}
     log.info("%s", "\n".join(summary_lines(result, job.folder, written, about)))
     return written

@@ -57,6 +57,12 @@ FORMATS = {
     "diffusers": Format(writers.diffusers, readers.diffusers, "latents_config.json", ("latents_mean", "latents_std")),
 }
 
+# These take more than a result, so the pass that has it writes them. Each has the reason why `export` cannot.
+BEYOND_MOMENTS = {
+    "espnet_stage": "it lists the utterances, so only `featstats fit` writes it",
+    "sklearn": "only `featstats kmeans` writes it",
+}
+
 
 def needs_count(name: str) -> bool:
     """Whether the format stores the number of frames, which statistics from another toolkit may lack."""

@@ -1,0 +1,1 @@
+"""The format `espnet_stage`: the folders that ESPnet's training reads."""
