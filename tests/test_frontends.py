@@ -145,6 +145,16 @@ def test_caiman_and_its_test_oracle_equal_dali(compute):
     assert_parity(compute(frontend("caiman"), stored["signal"]), stored["features"])
 
 
+@pytest.mark.parametrize("arrangement", [in_worker, on_device])
+@pytest.mark.parametrize(
+    ("name", "options"), [("nemo", {}), ("nemo_8000", {"sample_rate": 8000}), ("funasr", {}), ("vocos", {})]
+)
+def test_preset_equals_what_the_real_toolkit_gave(name, options, arrangement):
+    data = Path(__file__).parent / "data"
+    ours = arrangement(frontend(name.partition("_")[0], **options), np.load(data / "dali.npz")["signal"])
+    assert_parity(ours, np.load(data / "toolkits.npz")[name])
+
+
 @pytest.mark.parametrize(
     ("preset", "options", "oracle"),
     [
