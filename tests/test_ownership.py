@@ -100,7 +100,7 @@ def test_a_dump_never_lies_beside_another_front_ends_statistics(clips):
         Result.load("kaldi").save("out")
     assert visible_files() == before
     fit("dump.shards=2", "frontend=kaldi", command="dump").ok()
-    assert visible_files().keys() == before.keys()
+    assert visible_files().keys() == {*before, "cmvn.mat"}
 
 
 @pytest.mark.parametrize("order", [1, -1])
