@@ -32,6 +32,8 @@ class AudioFacts:
     samples: int = 0
     clipped: int = 0  # samples at full scale
     mixed: bool = False
+    channels: int = 0
 
-    def __reduce__(self) -> tuple[type["AudioFacts"], tuple[int, int, int, bool]]:
-        return AudioFacts, (self.sample_rate, self.samples, self.clipped, self.mixed)  # as `Utterance` does, for speed
+    def __reduce__(self) -> tuple[type["AudioFacts"], tuple[int, int, int, bool, int]]:
+        """As `Utterance` does, for speed."""
+        return AudioFacts, (self.sample_rate, self.samples, self.clipped, self.mixed, self.channels)

@@ -70,6 +70,7 @@ def _mono_blocks(audio: Audio, channel: str | int, facts: AudioFacts) -> Iterato
             samples = sum((_as_float(block[:, other], facts, audio.fresh) for other in range(1, count)), samples)
             samples /= np.float32(count)
         facts.samples += len(block)
+        facts.channels = block.shape[1]
         yield samples
 
 

@@ -23,8 +23,10 @@ from featstats_pl.config.load import as_yaml
 from featstats_pl.io.staging import claimed
 from featstats_pl.output.folder.neighbours import ownership_for, refuse_other_front_end
 from featstats_pl.output.folder.owned_file import EXPORT
+from featstats_pl.output.folder.preset_formats import has_default_formats, mismatches, with_own_format
 from featstats_pl.output.folder.publish import add_files, checked_formats, export_files, publish, refuse_clashes
 from featstats_pl.output.folder.utterance_files import listed_findings
+from featstats_pl.output.formats.table import FORMATS
 from featstats_pl.output.formats.writers import Files
 from featstats_pl.output.merge import merge_results
 from featstats_pl.output.reference import FOREIGN, load_statistics
@@ -83,7 +85,9 @@ def _pass(arguments: Namespace, watchdog: Watchdog) -> None:
 def _merge(arguments: Namespace, watchdog: Watchdog) -> None:
     formats = arguments.formats and checked_formats(arguments.formats)
     result = merge_results(arguments.folders)
-    result = replace(result, formats=result.formats if formats is None else formats)
+    result = replace(
+        result, formats=[name for name in result.formats if name in FORMATS] if formats is None else formats
+    )
     if result.config:  # as for the parts of one job
         from featstats_pl.passes.inputs import refuse_changed_content
 
@@ -91,10 +95,14 @@ def _merge(arguments: Namespace, watchdog: Watchdog) -> None:
     finalise(result)
     for line in warning_lines(result):
         log.warning("%s", line)
+    by_default = formats is None and has_default_formats(result)
     with claimed(arguments.output):
+        if by_default:
+            result.formats = with_own_format(result, ownership_for(result, arguments.output))
         refuse_clashes(result, arguments.output, result.outputs, report_file=REPORT_FILE)
         written = publish(result, arguments.output, report=partial(report_files, if_collected=True))
-    log.info("%s", "\n".join(summary_lines(result, arguments.output, written, {})))
+    about = mismatches(result, formats or [name for name in result.formats if name != "caiman"])
+    log.info("%s", "\n".join(summary_lines(result, arguments.output, written, about)))
 
 
 def _folder_of(place: Path) -> Path:
@@ -115,6 +123,8 @@ def _export(arguments: Namespace, watchdog: Watchdog) -> None:
         if not belongs:
             refuse_other_front_end(result, owner)
         add_files(owner, files, EXPORT)
+    for words in mismatches(result, formats).values():
+        log.warning("Mismatch: %s.", words)
     log.info("Wrote %s/: %s", folder, ", ".join(files))
 
 

@@ -88,6 +88,8 @@ class OutputConfig(Section):
     formats: Names | None = None
     report: bool = True
     table: bool = False
+    token_type: Literal["bpe", "char", "word"] | None = None
+    token_list: Place | None = None
 
 
 class DumpConfig(Section):

@@ -6,6 +6,7 @@ from typing import Literal
 
 from featstats_pl.base.errors import ConfigError
 from featstats_pl.config.combinations import check_splitting
+from featstats_pl.config.espnet_stage import check_stage
 from featstats_pl.config.schema import Config
 from featstats_pl.output.folder.publish import checked_formats
 from featstats_pl.output.merge import PARTS
@@ -33,7 +34,9 @@ class Job:
         return self.part[1] if self.part else self.config.dump.shards
 
     def check(self, *, has_loader: bool = False) -> None:
-        checked_formats(self.config.output.formats or [], "output.formats")
+        checked_formats(self.config.output.formats or [], "output.formats", of_a_pass=True)
+        if self.purpose != "sample":
+            check_stage(self.config, whole_fit=not (self.part or self.clustering))
         data = self.config.data
         if not (data.sources or data.class_path or has_loader):
             raise ConfigError("data.sources is empty. List the data, or give data.class_path.")

@@ -9,6 +9,7 @@ from featstats_pl.base.arrays import Int64
 from featstats_pl.base.errors import ConfigError, FeatstatsError
 from featstats_pl.base.imports import optional, user_instance, user_object
 from featstats_pl.config.augment import ClassSpec
+from featstats_pl.sources.shard import Item
 from featstats_pl.stats.utterance import Utterance
 
 _KEY = "data.tokenizer"
@@ -47,7 +48,7 @@ class Tokenizer:
         # Hugging Face's would add [CLS] and the like, which no sound stands for.
         self._arguments = {"add_special_tokens": False} if hasattr(built, "add_special_tokens") else {}
 
-    def __call__(self, utterance: Utterance) -> Int64:
+    def __call__(self, utterance: Utterance | Item) -> Int64:
         """[U]. Empty without a transcript."""
         if not utterance.text:
             return np.empty(0, np.int64)

@@ -18,7 +18,7 @@ from featstats_pl.output.folder.owned_file import DUMP, EXPORT
 from featstats_pl.output.folder.ownership import Ownership
 from featstats_pl.output.folder.presentation import presentations
 from featstats_pl.output.folder.utterance_files import listed_findings
-from featstats_pl.output.formats.table import FORMATS, needs_count
+from featstats_pl.output.formats.table import BEYOND_MOMENTS, FORMATS, needs_count
 from featstats_pl.output.formats.writers import Files, Refused
 from featstats_pl.output.result import STATS_FILE, StoredResult
 from featstats_pl.stats.tally import Tally
@@ -58,7 +58,7 @@ def _stage_formats(staging: Staging, whole: StoredResult) -> None:
     for prefix, result in whole.by_folder.items():
         for presentation in presentations(result):
             _stage(staging, presentation.files(result), prefix)
-        for name in dict.fromkeys(result.formats):
+        for name in dict.fromkeys(name for name in result.formats if name not in BEYOND_MOMENTS):
             _stage(staging, _format_files(result, name), prefix)
 
 
@@ -122,7 +122,7 @@ def _names(planned: StoredResult, outputs: Collection[str], report_file: str | N
         return names
     each = [*names, *filter(None, [report_file])]
     each += [name for one in presentations(replace(planned, tally=Tally())) for name in one.names(planned)]
-    each += [file for name in planned.formats for file in FORMATS[name].files]
+    each += [file for name in planned.formats if name not in BEYOND_MOMENTS for file in FORMATS[name].files]
     return names + [os.path.join(output, name) for output in outputs or [""] for name in each]
 
 
@@ -151,9 +151,10 @@ def publish(
     *,
     report: Report | None = None,
     shards: Files | None = None,
+    more: Files | None = None,
     inputs: Iterable[str] = (),
 ) -> Published:
-    """Write `result.formats`, a dump's `shards` and the result itself into a claimed folder.
+    """Write `result.formats`, a dump's `shards`, any `more` files and the result itself into a claimed folder.
 
     The counting is done by now, so a file that has got in the way since `refuse_clashes` is kept under another name,
     and a result that cannot go in is kept in `refused/`.
@@ -167,6 +168,7 @@ def publish(
             found: dict[str, list[Finding]] = {}
             if result.part is None:
                 _stage_formats(staging, result)
+                _stage(staging, more or {})
                 roles |= dict.fromkeys(_stage_exports(staging, result, owner), EXPORT)
                 for name, output in result.outputs.items():
                     _stage_result(staging, output, f"{name}/")
@@ -204,10 +206,12 @@ def add_files(owner: Ownership, files: Files, role: str | None = None) -> None:
         owner.commit(staging, dict.fromkeys(files, role) if role else None)
 
 
-def checked_formats(names: list[str], key: str = "formats") -> list[str]:
+def checked_formats(names: list[str], key: str = "formats", *, of_a_pass: bool = False) -> list[str]:
     for name in names:
-        if name not in FORMATS:
-            raise ConfigError(f"{key}: unknown format '{name}'. {suggest(name, FORMATS)}")
+        if name not in FORMATS and name not in BEYOND_MOMENTS:
+            raise ConfigError(f"{key}: unknown format '{name}'. {suggest(name, [*FORMATS, *BEYOND_MOMENTS])}")
+        if name in BEYOND_MOMENTS and not of_a_pass:
+            raise ConfigError(f"{key}: {name} cannot be made from a result: {BEYOND_MOMENTS[name]}.")
     return names
 
 

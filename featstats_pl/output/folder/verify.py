@@ -3,6 +3,7 @@
 import struct
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +79,8 @@ def file_problems(result: StoredResult, folder: Path) -> Iterator[str]:
     """For every format that lies in the result's folder or that it lists, and for each of its named outputs."""
     if result.command == FOREIGN:  # it was read from these very files
         return
+    if "espnet_stage" in result.formats:
+        yield from format_problems("espnet", replace(result, formats=["espnet"]), folder, "train/")
     for prefix, output in result.by_folder.items():
         for name in FORMATS:
             yield from format_problems(name, output, folder, prefix)

@@ -54,6 +54,10 @@ class Schedule(ABC):
         """Published together with the result. No later run removes them."""
         return {}
 
+    def format_files(self, result: StoredResult) -> Files:
+        """Those of the formats that take more than the result. They are replaced with it."""
+        return {}
+
     def published(self) -> None:  # noqa: B027
         pass
 
