@@ -28,10 +28,10 @@ def _override(key: str, value: Any) -> str:
 
 def _as_sources(paths: list[str]) -> list[dict[str, Any]]:
     """A source for each path, but one for all the files of a kind that a shell's glob has listed."""
-    from featstats_pl.sources.kinds import SOURCES
+    from featstats_pl.sources.suffixes import DATA_SUFFIXES
 
     def kind_of(path: str) -> str:
-        kinds = (name for name, kind in SOURCES.items() if not kind.manifest and path.lower().endswith(kind.suffixes))
+        kinds = (name for name, suffixes in DATA_SUFFIXES.items() if path.lower().endswith(suffixes))
         return next(kinds, f"/{path}")
 
     by_kind: dict[str, list[str]] = {}
