@@ -1,13 +1,26 @@
 """The command line. This module imports nothing heavy, so that --help is instant."""
 
 import argparse
+import math
 import re
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from featstats_pl.base.redaction.secrets import redact_message
+from featstats_pl.base.errors import ConfigError
 from featstats_pl.base.version import __version__
+
+if TYPE_CHECKING:
+    from featstats_pl.cluster.watchdog import Watchdog
+
+
+class _RaisingParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        raise ConfigError(message)
 
 
 def _part(text: str) -> tuple[int, int]:
@@ -21,8 +34,22 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
+def _limit(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"'{text}' is not a number of deviations from 0 up, as in 0.05")
+
+
+def _add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object, and all else to standard error")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="featstats", description="Exact feature statistics over a training set.")
+    parser = _RaisingParser(
+        "featstats", description="Exact feature statistics over a training set.", allow_abbrev=False
+    )
+    _add_json(parser)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -30,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(
             name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
         )
+        _add_json(sub)
         if folder:
             sub.add_argument("folder", type=Path, metavar="DIR", help="an output folder, or another toolkit's file")
         if config:
@@ -58,21 +86,46 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--formats", required=True, type=_names, metavar="a,b", help="such as kaldi,wenet")
     sub.add_argument("--output", type=Path, metavar="DIR", help="where they go; by default beside the input")
     command("check", "say whether the statistics in DIR still fit this config and data", folder=True, config=True)
+    sub = command("compare", "say how far the statistics in A lie from those in B, in B's deviations")
+    sub.add_argument("first", type=Path, metavar="A", help="an output folder, or another toolkit's file")
+    sub.add_argument("second", type=Path, metavar="B", help="the same, to measure against")
+    sub.add_argument("--max-shift", type=_limit, metavar="X", help="exit 1 if a bin's mean shifts by more")
+    sub.add_argument("--max-spread-shift", type=_limit, metavar="X", help="exit 1 if a bin's deviation does")
     sub = command("report", "write report.html", folder=True)
     sub.add_argument("--against", type=Path, metavar="DIR", help="overlay another result, or another toolkit's file")
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs as the whole process: a failure ends it."""
+def _parsed(words: list[str]) -> argparse.Namespace:
     parser = _parser()
-    arguments, rest = parser.parse_known_args(argv)
+    arguments, rest = parser.parse_known_args(words)
     if rest and (not hasattr(arguments, "words") or any(word.startswith("-") for word in rest)):
         flags = [word.partition("=")[0] for word in rest if word.startswith("-")]  # their values may be secret
-        parser.error(f"unrecognized arguments: {' '.join(flags) or redact_message(' '.join(rest))}")
+        parser.error(f"unrecognized arguments: {' '.join(flags or rest)}")
     if rest:  # argparse leaves over the words that follow an option
         arguments.words += rest
-    from featstats_pl.commands.actions import run_command
+    return arguments
 
-    run_command(arguments)
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs as the whole process: a failure ends it."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    as_json = "--json" in takewhile(lambda word: word != "--", words)  # also where the words cannot be parsed
+    arguments: argparse.Namespace | ConfigError
+    try:
+        arguments = _parsed(words)
+    except ConfigError as misuse:
+        arguments = misuse
+
+    def command(watchdog: "Watchdog") -> dict[str, Any]:
+        if isinstance(arguments, ConfigError):
+            raise arguments
+        from featstats_pl.commands.actions import COMMANDS
+
+        arguments.json = as_json
+        return COMMANDS[arguments.command](arguments, watchdog)
+
+    from featstats_pl.commands.supervision import supervise
+
+    supervise(command, as_json=as_json)
     return 0

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 from featstats_pl.base.redaction.secrets import redact_message
 
@@ -28,6 +29,14 @@ class ConfigError(FeatstatsError):
     """Bad usage or config."""
 
     exit_status = 2
+
+
+class FailedCheck(FeatstatsError):
+    """A command did its work, and the answer is no. `--json` prints what it `found` beside the message."""
+
+    def __init__(self, message: str, found: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.found = found
 
 
 class BadItem(FeatstatsError):

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from featstats_pl.base.processes import descendants, end_processes
@@ -26,8 +27,9 @@ def for_the_terminal(text: str) -> str:
 
 
 class Watchdog:
-    def __init__(self, speaks: bool) -> None:
+    def __init__(self, speaks: bool, at_the_end: Callable[[Failure], None]) -> None:
         self.speaks = speaks  # one process on each node does
+        self._at_the_end = at_the_end
         self.before_message: Callable[[], None] = lambda: None
         self.lifeline: Lifeline | None = None
         self._failing = threading.Lock()
@@ -69,6 +71,8 @@ class Watchdog:
             sys.stdout.flush()
         finally:
             try:
+                with suppress(OSError):  # nobody may be reading any more
+                    self._at_the_end(failure)
                 # The main thread would otherwise report the death of its workers.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
                 end_processes(descendants())

@@ -4,23 +4,26 @@ import atexit
 import gc
 import logging
 import os
-import sys
-import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import yaml
+
 from featstats_pl.base.cores import allowed_cores
-from featstats_pl.base.errors import ConfigError
-from featstats_pl.cluster.failure import Failure, is_dead_worker
-from featstats_pl.cluster.layout import RankLayout, started_by
-from featstats_pl.cluster.watchdog import Watchdog, for_the_terminal
+from featstats_pl.base.errors import ConfigError, FailedCheck
+from featstats_pl.cluster.layout import RankLayout
+from featstats_pl.cluster.watchdog import Watchdog
+from featstats_pl.commands.answers import answer_of, listed, paths_of
+from featstats_pl.commands.json_output import Answer
 from featstats_pl.commands.settings import config_of
 from featstats_pl.config.load import as_yaml
 from featstats_pl.io.staging import claimed
+from featstats_pl.output.comparison.pairs import Comparison
+from featstats_pl.output.findings import Finding
 from featstats_pl.output.folder.neighbours import ownership_for, refuse_other_front_end
 from featstats_pl.output.folder.owned_file import EXPORT
 from featstats_pl.output.folder.publish import add_files, checked_formats, export_files, publish, refuse_clashes
@@ -29,15 +32,12 @@ from featstats_pl.output.formats.writers import Files
 from featstats_pl.output.merge import merge_results
 from featstats_pl.output.reference import FOREIGN, load_statistics
 from featstats_pl.output.report.page import REPORT_FILE, report_files
-from featstats_pl.output.report.shift import Shift
 from featstats_pl.output.result import STATS_FILE, holds_result
 from featstats_pl.output.summary import finding_lines, summary_lines, warning_lines
 from featstats_pl.output.verdict import finalise
 from featstats_pl.passes.job import Job
 
 log = logging.getLogger("featstats_pl")
-
-_FIRST_RANK_SECONDS = 8.0
 
 
 @contextmanager
@@ -49,11 +49,12 @@ def _importing_lightning() -> Iterator[None]:
     gc.enable()
 
 
-def _pass(arguments: Namespace, watchdog: Watchdog) -> None:
+def _pass(arguments: Namespace, watchdog: Watchdog) -> Answer:
     config = config_of(arguments)
     if arguments.print_config:
-        print(as_yaml(config), end="")
-        return
+        if not arguments.json:
+            print(as_yaml(config), end="")
+        return {"config": yaml.safe_load(as_yaml(config))}
     # A result whose run is repeated is no input: it is there to be replaced.
     config_file = arguments.config if os.path.basename(arguments.config or "") != STATS_FILE else None
     job = Job(
@@ -74,13 +75,14 @@ def _pass(arguments: Namespace, watchdog: Watchdog) -> None:
     watchdog.before_message = Progress.clear_all
     if arguments.dry_run:
         run_job(replace(job, writes=False, purpose="dry run"), RankLayout())
-        return
+        return {"dry_run": True, "files": []}
     layout = layout_of(job)
     torch.set_num_threads(allowed_cores(layout.local_size))
-    run_job(job, layout, on_joined=lambda ranks: watchdog.listen_to(ranks.lifeline))
+    module = run_job(job, layout, on_joined=lambda ranks: watchdog.listen_to(ranks.lifeline))
+    return answer_of(module.result, job.folder, module.published)
 
 
-def _merge(arguments: Namespace, watchdog: Watchdog) -> None:
+def _merge(arguments: Namespace, watchdog: Watchdog) -> Answer:
     formats = arguments.formats and checked_formats(arguments.formats)
     result = merge_results(arguments.folders)
     result = replace(result, formats=result.formats if formats is None else formats)
@@ -95,13 +97,14 @@ def _merge(arguments: Namespace, watchdog: Watchdog) -> None:
         refuse_clashes(result, arguments.output, result.outputs, report_file=REPORT_FILE)
         written = publish(result, arguments.output, report=partial(report_files, if_collected=True))
     log.info("%s", "\n".join(summary_lines(result, arguments.output, written, {})))
+    return answer_of(result, arguments.output, written)
 
 
 def _folder_of(place: Path) -> Path:
     return place.parent if place.is_file() else place
 
 
-def _export(arguments: Namespace, watchdog: Watchdog) -> None:
+def _export(arguments: Namespace, watchdog: Watchdog) -> Answer:
     if not (formats := checked_formats(arguments.formats)):
         raise ConfigError("--formats names no format.")
     result, home = load_statistics(arguments.folder), _folder_of(arguments.folder)
@@ -116,72 +119,63 @@ def _export(arguments: Namespace, watchdog: Watchdog) -> None:
             refuse_other_front_end(result, owner)
         add_files(owner, files, EXPORT)
     log.info("Wrote %s/: %s", folder, ", ".join(files))
+    return {"files": paths_of(folder, files)}
 
 
-def _check(arguments: Namespace, watchdog: Watchdog) -> None:
+def _check(arguments: Namespace, watchdog: Watchdog) -> Answer:
     stored, folder = load_statistics(arguments.folder), _folder_of(arguments.folder).absolute()
     config = config_of(arguments, stored)
     with _importing_lightning():
         from featstats_pl.passes.check import check
 
     check(stored, folder, config, str(arguments.folder))
+    return {"fits": True, "reasons": []}
 
 
-def _report(arguments: Namespace, watchdog: Watchdog) -> None:
+def _compare(arguments: Namespace, watchdog: Watchdog) -> Answer:
+    names = str(arguments.first), str(arguments.second)
+    comparison = Comparison.of(load_statistics(arguments.first), load_statistics(arguments.second), names)
+    log.info("%s against %s:\n%s", *names, "\n".join(comparison.lines()))
+    answer = comparison.record()
+    for key, what in {"max_shift": "mean", "max_spread_shift": "spread"}.items():
+        limit, flag = getattr(arguments, key), f"--{key.replace('_', '-')}"
+        if limit is None:
+            continue
+        if key not in answer:
+            raise ConfigError(f"Token counts have no deviations for {flag}. Test token_distance of --json instead.")
+        if not answer[key] <= limit:
+            raise FailedCheck(f"A {what} shifts by {answer[key]:.6g} deviations, over {flag} {limit:g}.", answer)
+    return answer
+
+
+def _report(arguments: Namespace, watchdog: Watchdog) -> Answer:
     whole, against, folder = load_statistics(arguments.folder), arguments.against, _folder_of(arguments.folder)
-    other, lines = load_statistics(against) if against else None, list[str]()
+    comparison = against and Comparison.of(whole, load_statistics(against), (str(arguments.folder), str(against)))
+    lines: list[str] = []
     files: Files = {}
+    findings: dict[str, list[Finding]] = {}
     with claimed(folder):
         owner = ownership_for(whole, folder)
         for prefix, result in whole.by_folder.items():
-            theirs = other and other.outputs.get(result.output or "", other)
-            shift = Shift.between(result, theirs, str(against)) if theirs else None
+            pair = comparison.pairs.get(prefix.removesuffix("/")) if comparison else None
             found, lists = listed_findings(result, owner, prefix)
-            files |= {prefix + name: content for name, content in (lists | report_files(result, found, shift)).items()}
+            files |= {prefix + name: content for name, content in (lists | report_files(result, found, pair)).items()}
+            findings[prefix] = found
             lines += finding_lines({prefix: found})
-            lines += [*([shift.in_words()] if shift else []), f"Wrote {folder / prefix / REPORT_FILE}"]
+            lines += [*([pair.in_words()] if pair else []), f"Wrote {folder / prefix / REPORT_FILE}"]
         add_files(owner, files)
     log.info("%s", "\n".join(lines))
+    shifts = comparison.record() if comparison else {}
+    return {**shifts, "findings": listed(findings), "files": paths_of(folder, files)}
 
 
-COMMANDS: dict[str, Callable[[Namespace, Watchdog], None]] = {
+COMMANDS: dict[str, Callable[[Namespace, Watchdog], Answer]] = {
     "fit": _pass,
     "dump": _pass,
     "kmeans": _pass,
     "merge": _merge,
     "export": _export,
     "check": _check,
+    "compare": _compare,
     "report": _report,
 }
-
-
-class _Lines(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return f"{'Warning: ' if record.levelno >= logging.WARNING else ''}{for_the_terminal(record.getMessage())}"
-
-
-def _set_up_logging(*, speaking: bool) -> None:
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # c10d prints a stack for each lost connection
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Lines())
-    log.handlers, log.propagate = [handler], False
-    log.setLevel(logging.INFO if speaking else logging.ERROR)
-
-
-def run_command(arguments: Namespace) -> None:
-    place = RankLayout()
-    with suppress(ConfigError):  # the launch will name it
-        place = started_by() or place
-    watchdog = Watchdog(speaks=place.local_rank == 0)
-    watchdog.start()
-    _set_up_logging(speaking=place.rank == 0)
-    try:
-        COMMANDS[arguments.command](arguments, watchdog)
-    except Exception as error:
-        if is_dead_worker(error):
-            time.sleep(0.3)  # a signal to the whole process group reaches the workers too, and is the better message
-        if not watchdog.speaks and not watchdog.lifeline:
-            # The ranks have not met. The node's first most likely has the same to say, and its launcher then ends us.
-            time.sleep(_FIRST_RANK_SECONDS)
-            watchdog.speaks = True
-        watchdog.fail(Failure.of(error))

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from featstats_pl.base.differences import Names
-from featstats_pl.base.errors import FeatstatsError
+from featstats_pl.base.errors import FailedCheck
 from featstats_pl.cluster.layout import RankLayout
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.config.schema import Config
@@ -127,10 +127,11 @@ def check(stored: StoredResult, folder: Path, config: Config, name: str) -> None
         problems += data_changes(stored, job, prepared, Ranks(), names).found
         problems += file_problems(stored, folder)
     problems += sample_problems(stored, job, prepared, lambda job, prepared: run_job(job, RankLayout(), prepared))
-    if problems:
-        listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(problems))
-        raise FeatstatsError(
+    if reasons := list(dict.fromkeys(problems)):
+        listed = "".join(f"\n  - {reason}" for reason in reasons)
+        raise FailedCheck(
             f"The statistics in {name} do not fit:{listed}\n"
-            "Run `featstats fit` again, once any file of another tool is moved out."
+            "Run `featstats fit` again, once any file of another tool is moved out.",
+            {"fits": False, "reasons": reasons},
         )
     log.info("The statistics in %s fit this config and data.", name)

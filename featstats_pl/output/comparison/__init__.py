@@ -1,0 +1,1 @@
+"""Two sets of statistics side by side, for `compare` and `report --against`."""
