@@ -100,6 +100,7 @@ def test_named_outputs_are_paired_by_name():
     assert (found["max_shift"], found["outputs"]["b"]["max_shift"]) == (alone, alone)
     assert found["outputs"]["a"]["max_shift"] == 0
     assert compared(new.outputs["b"], old)["max_shift"] == compared(new, old.outputs["b"])["max_shift"] == alone
+    assert compared(new.outputs["a"], old.outputs["b"])["differences"] == ["the output is a in A but b in B"]
     for sides in ((new, named(a=OLD, c=OLD)), (new, named(a=OLD)), (new, held(OLD)), (held(OLD), new)):
         with pytest.raises(FeatstatsError, match="named outputs do not match"):
             compared(*sides)

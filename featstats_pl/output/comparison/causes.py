@@ -34,6 +34,8 @@ def data_differences(first: StoredResult, second: StoredResult, names: Names) ->
     found = token_differences(first, second, names) + module_differences(first, second, names)
     for setting, key in _SETTINGS.items():
         found += differences(first.settings.get(setting), second.settings.get(setting), key, names).values()
+    if first.output and second.output:
+        found += differences(first.output, second.output, "the output", names).values()
     found += _source_differences(first, second, names)
     found += [f"{name} is of a sample" for name, one in zip(names, (first, second), strict=True) if one.sample]
     if first.utterances != second.utterances:
