@@ -15,7 +15,7 @@ _ALIGNMENT = 64  # of each member's bytes, as torch has it for `mmap=True`
 _HEADER_BYTES = 34  # before them: a zip header, and that of the field which pads it
 
 
-def _plain(value: int | str | tuple[int, ...]) -> bytes:
+def _plain(value: object) -> bytes:
     """Its opcodes, without the pickle's start and end."""
     return pickletools.optimize(pickle.dumps(value, protocol=2))[2:-1]
 
