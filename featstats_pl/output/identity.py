@@ -39,7 +39,7 @@ def _code_differences(first: StoredResult, second: StoredResult, key: str, names
     return []
 
 
-def _module_differences(first: StoredResult, second: StoredResult, names: Names) -> list[str]:
+def module_differences(first: StoredResult, second: StoredResult, names: Names) -> list[str]:
     found = differences(first.inputs.get("data_module"), second.inputs.get("data_module"), "data", names)
     return list(found.values()) or _code_differences(first, second, "data", names)
 
@@ -50,7 +50,7 @@ def frontend_differences(first: StoredResult, second: StoredResult, names: Names
         theirs = {**theirs, "resampler": ours["resampler"]}
     found = value_differences((ours, theirs), (first.probe, second.probe), names)
     if second.command == PLANNED and theirs is None and "data_module" in second.inputs:  # it is inside that module
-        return found or _module_differences(first, second, names)
+        return found or module_differences(first, second, names)
     return found or _code_differences(first, second, "frontend", names)
 
 
@@ -69,7 +69,7 @@ def setting_differences(stored: StoredResult, planned: StoredResult, names: Name
     for setting, key in {"filters": "data", "exclude": "data.exclude"}.items():
         found += differences(stored.settings.get(setting), planned.settings.get(setting), key, names).values()
     if "data_module" in stored.inputs or "data_module" in planned.inputs:
-        found += _module_differences(stored, planned, names)
+        found += module_differences(stored, planned, names)
     if (limit := stored.settings.get("max_utterances")) not in (None, planned.settings["max_utterances"]):
         found.append(f"they are of a trial on {limit:,} utterances")
     return found

@@ -10,10 +10,10 @@ from featstats_pl.sources.archives.rows import RowShard
 from featstats_pl.sources.archives.webdataset import ArchiveShard
 from featstats_pl.sources.entry import Entry, Request
 from featstats_pl.sources.manifests import corpora, files, kaldi, lhotse, lhotse_features, nemo, tables
-from featstats_pl.sources.paths import AUDIO_SUFFIXES
 from featstats_pl.sources.rows.delimited import TOKEN_SUFFIXES
 from featstats_pl.sources.stores import padding
 from featstats_pl.sources.stores.segments import PastEnd
+from featstats_pl.sources.suffixes import DATA_SUFFIXES
 
 _PATHS = ("root", "allow_pipes", "columns")
 _AUDIO = (*_PATHS, "sample_rate")
@@ -49,17 +49,17 @@ def _array_files(kind: files.ArrayKind, **more: Any) -> SourceType:
 
 
 SOURCES = {
-    "files": SourceType(files=files.audio_entries, options=_AUDIO, suffixes=AUDIO_SUFFIXES),
+    "files": SourceType(files=files.audio_entries, options=_AUDIO, suffixes=DATA_SUFFIXES["files"]),
     "webdataset": SourceType(
         shard=ArchiveShard,
         options=(*_PATHS, "column", *_ARRAYS),
-        suffixes=(".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip"),
+        suffixes=DATA_SUFFIXES["webdataset"],
         either=True,
     ),
     "parquet": SourceType(
         shard=ParquetShard,
         options=("root", "columns", "column", *_ARRAYS),
-        suffixes=(".parquet", ".arrow"),
+        suffixes=DATA_SUFFIXES["parquet"],
         either=True,
     ),
     "table": SourceType(

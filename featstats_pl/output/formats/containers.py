@@ -4,6 +4,7 @@ import io
 import json
 import re
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +13,30 @@ import numpy as np
 from featstats_pl.base import limits
 from featstats_pl.base.errors import BadItem
 from featstats_pl.io.text import open_text
+from featstats_pl.io.torch_files import load_tensors
 from featstats_pl.output.formats.readers import Fields
 
 _NNET_VECTOR = re.compile(r"(<AddShift>|<Rescale>)[^\[]{0,200}\[([^\[\]]*)\]")
 _KALDI_TABLE = re.compile(rb"\S+ +(\0B[DF]M |\[)")
 
 
-def _as_numpy(value: Any) -> Any:
-    return value.double().numpy() if hasattr(value, "double") else value
+def _as_float64(value: Any) -> Any:
+    return value.astype(np.float64) if isinstance(value, np.ndarray) else value
 
 
 def _torch_fields(data: bytes, stem: str) -> Fields:
-    from featstats_pl.io.torch_files import load_tensors  # torch takes seconds, and most formats do without
-
     value = load_tensors(data)
-    return {name: _as_numpy(one) for name, one in (value if isinstance(value, dict) else {stem: value}).items()}
+    return {name: _as_float64(one) for name, one in (value if isinstance(value, dict) else {stem: value}).items()}
 
 
 def _safetensors_fields(data: bytes) -> Fields:
-    from safetensors.torch import load  # NumPy has no bfloat16
+    import safetensors.numpy
 
-    return {name: _as_numpy(tensor) for name, tensor in load(data).items()}
+    with suppress(KeyError):  # a type that NumPy lacks, such as bfloat16
+        return {name: _as_float64(array) for name, array in safetensors.numpy.load(data).items()}
+    import safetensors.torch  # takes seconds
+
+    return {name: tensor.double().numpy() for name, tensor in safetensors.torch.load(data).items()}
 
 
 def _kaldi_fields(data: bytes) -> Fields:

@@ -11,6 +11,7 @@ import numpy as np
 
 from featstats_pl.base.arrays import Array, Float32, Float64
 from featstats_pl.base.errors import FeatstatsError, first_few
+from featstats_pl.io.torch_saving import torch_saved
 from featstats_pl.stats.moments import Moments
 
 Files = dict[str, bytes | Iterable[bytes]]
@@ -69,24 +70,11 @@ def _npz(**arrays: Any) -> bytes:
     return file.getvalue()
 
 
-def _torch(value: Array | dict[str, Any]) -> bytes:
-    import torch  # takes seconds, and most formats do without
-
-    def convert(one: Any) -> Any:
-        return torch.from_numpy(one) if isinstance(one, np.ndarray) else one
-
-    torch.save(
-        {key: convert(one) for key, one in value.items()} if isinstance(value, dict) else convert(value),
-        file := io.BytesIO(),
-    )
-    return file.getvalue()
-
-
 def caiman(moments: Moments, groups: Groups) -> Files:
     return {
-        "melmeans.pt": _torch(_float32(moments.mean)),
-        "melvars.pt": _torch(_float32(_divisible_variance(moments))),
-        "meln.pt": _torch(np.array([moments.count], np.float32)),
+        "melmeans.pt": torch_saved(_float32(moments.mean)),
+        "melvars.pt": torch_saved(_float32(_divisible_variance(moments))),
+        "meln.pt": torch_saved(np.array([moments.count], np.float32)),
     }
 
 
@@ -138,14 +126,14 @@ def fairseq(moments: Moments, groups: Groups) -> Files:
 
 def lhotse(moments: Moments, groups: Groups) -> Files:
     std = _float32(_divisible_std(moments))
-    return {"global_mvn.pt": _torch({"norm_means": _float32(moments.mean), "norm_stds": std})}
+    return {"global_mvn.pt": torch_saved({"norm_means": _float32(moments.mean), "norm_stds": std})}
 
 
 def speechbrain(moments: Moments, groups: Groups) -> Files:
     state = {"count": moments.count, "glob_mean": _float32(moments.mean), "glob_std": _float32(_divisible_std(moments))}
     # 1.0 needs the speakers' tables. Its own files count batches, so `frames` tells our reader that this one does not.
     speakers: dict[str, Any] = {f"spk_dict_{part}": {} for part in ("mean", "std", "count")}
-    return {"normalizer.ckpt": _torch({**state, **speakers, "frames": moments.count})}
+    return {"normalizer.ckpt": torch_saved({**state, **speakers, "frames": moments.count})}
 
 
 def matcha(moments: Moments, groups: Groups) -> Files:

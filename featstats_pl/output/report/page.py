@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
 
+from featstats_pl.output.comparison.pairs import Pair
+from featstats_pl.output.comparison.shift import Shift
 from featstats_pl.output.details import Picture
 from featstats_pl.output.findings import PICTURED, Finding, unusual_utterances
 from featstats_pl.output.formats.tokens import usage
 from featstats_pl.output.formats.writers import Files
-from featstats_pl.output.report.shift import Shift
 from featstats_pl.output.result import StoredResult
 from featstats_pl.output.summary import facts, frame_shares, skip_counts
 from featstats_pl.stats.marks import EXAMPLES, FILTERED
@@ -53,11 +54,11 @@ def _by_part(
     return PageSection(title, note, chart, ("Name", "Hours", "Frames", "Share"), rows, charts.COLOURS if chart else ())
 
 
-def _of_moments(result: StoredResult, shift: Shift | None, charts: Any) -> Iterator[PageSection]:
+def _of_moments(result: StoredResult, pair: Pair | None, charts: Any) -> Iterator[PageSection]:
     tally = result.tally
-    yield PageSection("Mean, deviation and range", chart=charts.moments(result, shift and shift.other))
-    if shift:
-        yield PageSection("Shift", shift.in_words(), charts.shift(result, shift.means, shift.ratios))
+    yield PageSection("Mean, deviation and range", chart=charts.moments(result, pair and pair.other))
+    if pair and isinstance(shift := pair.shift, Shift):
+        yield PageSection("Shift", pair.in_words(), charts.shift(result, shift.means, shift.ratios))
     if result.sample and "mean_error" in result.sample:
         yield PageSection("Error bars", facts(result)["A sample"], charts.error_bars(result, result.sample))
     if profile := tally.get(Profile):
@@ -119,7 +120,7 @@ def _evidence(ids: list[str], spectrograms: dict[str, tuple[str, str]]) -> list[
 
 
 def report_files(
-    result: StoredResult, findings: list[Finding], shift: Shift | None = None, *, if_collected: bool = False
+    result: StoredResult, findings: list[Finding], pair: Pair | None = None, *, if_collected: bool = False
 ) -> Files:
     tokens = (result.tally.get(TokenCounts) or TokenCounts()).counts
     collected = bool(result.tally.get(Profile) or tokens)
@@ -130,7 +131,7 @@ def report_files(
     from featstats_pl.output.report import charts  # Matplotlib takes half a second
 
     with charts.style():
-        sections = [*_of_moments(result, shift, charts)] if result.tally.moments else []
+        sections = [*_of_moments(result, pair, charts)] if result.tally.moments else []
         sections += [*(_of_tokens(result, charts) if tokens else ()), *_of_dropped(result)]
         pictures = [one.chart and base64.b64encode(charts.as_png(one.chart)).decode() for one in sections]
         spectrograms = _spectrograms(result, charts)
@@ -139,7 +140,7 @@ def report_files(
         facts=facts(result),
         findings=[(finding, _evidence(finding.examples[:PICTURED], spectrograms)) for finding in findings],
         profiled=collected,
-        shift=shift,
+        shift=pair,
         sections=zip(sections, pictures, (_evidence(one.pictured, spectrograms) for one in sections), strict=True),
         settings={"Front end": result.frontend, "Filters": result.settings.get("filters"), "Versions": result.versions},
     )

@@ -30,9 +30,10 @@ from featstats_pl.sources.paths import (
 )
 from featstats_pl.sources.resolver import Resolver, names_in
 from featstats_pl.sources.rows.delimited import is_wav2letter
-from featstats_pl.sources.stores.array_files import HDF5_SUFFIXES, open_arrays
+from featstats_pl.sources.stores.array_files import open_arrays
 from featstats_pl.sources.stores.members import File
 from featstats_pl.sources.stores.tensors import as_frames, load_npy
+from featstats_pl.sources.suffixes import DATA_SUFFIXES
 
 NPZ_SUFFIXES = (".npz",)
 
@@ -172,10 +173,10 @@ def _each_array(entry: Entry, source: SourceConfig) -> list[Entry]:
     return [replace(entry, id=f"{entry.id}:{name}", key=name, size=size) for name in names] or [entry]  # a bad item
 
 
-SAFETENSORS = ArrayKind("safetensors", (".safetensors",))
-NPY = ArrayKind("npy", (".npy",))
-TORCH = ArrayKind("array", (".pt", ".pth"))
-HDF5 = ArrayKind("array", HDF5_SUFFIXES)
+SAFETENSORS = ArrayKind("safetensors", DATA_SUFFIXES["safetensors"])
+NPY = ArrayKind("npy", DATA_SUFFIXES["npy"])
+TORCH = ArrayKind("array", DATA_SUFFIXES["torch"])
+HDF5 = ArrayKind("array", DATA_SUFFIXES["hdf5"])
 
 
 def npy_entries(places: list[str], request: Request) -> Iterator[Entry]:

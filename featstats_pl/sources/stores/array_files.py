@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import torch
 
 from featstats_pl.base import limits
 from featstats_pl.base.arrays import Array
@@ -25,8 +24,8 @@ from featstats_pl.sources.entry import DEFAULT_KEY
 from featstats_pl.sources.stores.members import File
 from featstats_pl.sources.stores.padding import padding_names
 from featstats_pl.sources.stores.tensors import NPY_MAGIC, StoredArray, load_npy
+from featstats_pl.sources.suffixes import DATA_SUFFIXES
 
-HDF5_SUFFIXES = (".h5", ".hdf5")
 _AUDIO_MAGIC = (b"RIFF", b"fLaC", b"OggS", b"NIST", b"ID3")
 _SAFETENSORS_TYPES = {
     "BF16": "<f2",
@@ -165,13 +164,13 @@ def _open_torch(blob: Blob) -> Arrays:
         level = [("", load_tensors(bytes(blob.data)))]
     except ValueError as error:
         raise BadItem(str(error)) from None
-    tensors: dict[str, torch.Tensor] = {}
+    tensors: dict[str, Array] = {}
     numbers: dict[str, Array] = {}
     visited: set[int] = set()
     for _ in range(_DEEPEST):
         deeper: list[tuple[str, Any]] = []
         for name, value in level:
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, np.ndarray):
                 tensors[name[1:]] = value
             elif (array := _as_array(value)) is not None:
                 numbers[name[1:]] = array
@@ -184,8 +183,8 @@ def _open_torch(blob: Blob) -> Arrays:
     def load(name: str) -> Array | None:
         if (tensor := tensors.get(name)) is None:
             return numbers.get(name)
-        _check_size(tensor.numel() * tensor.element_size())  # an expanded one is larger than its file
-        return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+        _check_size(tensor.nbytes)  # an expanded one is larger than its file
+        return tensor.astype(np.float32) if tensor.dtype == np.float16 else tensor
 
     return Arrays("a torch", lambda: list(tensors) or [name for name in numbers if numbers[name].ndim], load)
 
@@ -218,7 +217,7 @@ def _hdf5_arrays(opened: Any) -> Arrays:
 
 
 def open_arrays(file: File) -> Arrays:
-    if not (file.entry.member or file.entry.held) and file.entry.path.lower().endswith(HDF5_SUFFIXES):
+    if not (file.entry.member or file.entry.held) and file.entry.path.lower().endswith(DATA_SUFFIXES["hdf5"]):
         return _hdf5_arrays(open_hdf5(file))  # which reads only the array that is asked for
     head = (blob := file.blob()).read(0, 9)
     if head.startswith(NPY_MAGIC):
