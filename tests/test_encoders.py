@@ -13,8 +13,8 @@ from featstats_pl.base.compat import full_float32
 from featstats_pl.base.errors import ConfigError
 from featstats_pl.config.frontend import EncoderOptions
 from featstats_pl.frontends.build import build_frontend
-from featstats_pl.frontends.encoders import arithmetic
 from featstats_pl.frontends.padded_groups import padded_groups
+from featstats_pl.frontends.pretrained import arithmetic
 
 TINY = {
     "hidden_size": 16,

@@ -24,7 +24,7 @@ from train_hooks.waveform_checks import check_lengths, check_unpadded, check_wav
 log = logging.getLogger("featstats_pl")
 
 # These do not change what becomes of one channel at the right rate, in eval mode.
-_BESIDE_THE_POINT = {"preset", "channel", "resampler", "dither"}
+_BESIDE_THE_POINT = {"preset", "channel", "channels", "resampler", "dither"}
 
 
 def _padded_alone(waveforms: Tensor, lengths: Tensor, framing: Framing, size: int) -> Tensor:

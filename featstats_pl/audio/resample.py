@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import tee
+from operator import itemgetter
 
 import numpy as np
 import soxr
@@ -98,10 +100,23 @@ RESAMPLERS: dict[str, Callable[[Iterable[Float32], int, int], Iterator[Float32]]
 }
 
 
+def resampled_channels(
+    blocks: Iterable[Float32], channels: int, rate: int, new_rate: int, name: str
+) -> Iterator[Float32]:
+    """Blocks [samples, channels], each channel alone. Equal blocks in give equal blocks out, so they stay in step."""
+    columns = [map(itemgetter(np.s_[:, number]), copy) for number, copy in enumerate(tee(blocks, channels))]
+    streams = [RESAMPLERS[name](map(np.ascontiguousarray, column), rate, new_rate) for column in columns]
+    return (np.stack(parts, axis=1) for parts in zip(*streams, strict=True))
+
+
 def resampled(samples: Float32, rate: int, new_rate: int, name: str) -> Float32:
-    """A whole signal [samples] at the new rate, by one of `RESAMPLERS`. Only the ratio of the rates matters.
+    """A whole signal [samples] or [samples, channels], by one of `RESAMPLERS`. Only the ratio of the rates matters.
 
     >>> len(resampled(np.zeros(8700, np.float32), 87, 100, "torchaudio"))
     10000
     """
-    return samples if rate == new_rate else joined(RESAMPLERS[name]([samples], rate, new_rate))
+    if rate == new_rate:
+        return samples
+    if samples.ndim > 1:
+        return joined(resampled_channels([samples], samples.shape[1], rate, new_rate, name))
+    return joined(RESAMPLERS[name]([samples], rate, new_rate))

@@ -1,10 +1,10 @@
-"""Decoded audio to the one float32 channel, at the one rate, that a front end takes."""
+"""Decoded audio to the float32 channels, at the one rate, that a front end takes."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from featstats_pl.audio.resample import RESAMPLERS
+from featstats_pl.audio.resample import RESAMPLERS, resampled_channels
 from featstats_pl.audio.stream import BLOCK_SAMPLES, Audio, AudioFacts
 from featstats_pl.base.arrays import Array, Float32
 from featstats_pl.base.errors import BadItem
@@ -73,11 +73,30 @@ def _mono_blocks(audio: Audio, channel: str | int, facts: AudioFacts) -> Iterato
         yield samples
 
 
+def _channel_blocks(audio: Audio, channel: str | int, channels: int, facts: AudioFacts) -> Iterator[Float32]:
+    """[samples, channels]. A single channel is repeated."""
+    for block in audio.blocks():
+        block = pick_channels(block, [channel]) if isinstance(channel, int) else block
+        if block.shape[1] not in (1, channels):
+            raise BadItem(
+                f"it has {block.shape[1]} channels, and the front end takes {channels}, or one that is repeated "
+                "(frontend.channel picks one)"
+            )
+        columns = [_as_float(column, facts, audio.fresh) for column in block.T]
+        facts.samples += len(block)
+        yield np.stack(columns * (channels // len(columns)), axis=1)
+
+
 def waveform_blocks(
-    audio: Audio, facts: AudioFacts, *, sample_rate: int, channel: str | int, resampler: str
+    audio: Audio, facts: AudioFacts, *, sample_rate: int, channel: str | int, resampler: str, channels: int = 1
 ) -> Iterator[Float32]:
-    """Blocks [samples] in [-1, 1]. Fills `facts` as it goes."""
+    """Blocks in [-1, 1]: [samples], or for several channels [samples, channels]. Fills `facts` as it goes."""
     facts.sample_rate = audio.sample_rate
+    if channels > 1:
+        blocks = _channel_blocks(audio, channel, channels, facts)
+        if audio.sample_rate == sample_rate:
+            return blocks
+        return resampled_channels(blocks, channels, audio.sample_rate, sample_rate, resampler)
     blocks = _mono_blocks(audio, channel, facts)
     if audio.sample_rate == sample_rate:
         return blocks

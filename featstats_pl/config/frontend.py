@@ -30,15 +30,20 @@ def resampler_for(resampler: str, source_type: str) -> str:
 
 
 class WaveformOptions(Section):
-    """How decoded audio becomes the one channel at one rate that a front end takes."""
+    """How decoded audio becomes the channels at one rate that a front end takes."""
 
     sample_rate: int = Field(16000, ge=limits.SAMPLE_RATES.start, lt=limits.SAMPLE_RATES.stop)
     channel: Literal["mix"] | NonNegativeInt = "mix"
+    channels: int | None = Field(None, gt=0, le=64)
     resampler: Literal["soxr", "torchaudio", "dali", "resampy", "caiman"] = "soxr"
     dither: NonNegativeFloat = 0.0
 
     # Recorded only where they matter, so that a new option does not make every stored result look stale.
-    LATER_OPTIONS: ClassVar[tuple[str, ...]] = ()
+    LATER_OPTIONS: ClassVar[tuple[str, ...]] = ("channels",)
+
+    @property
+    def channel_count(self) -> int:
+        return self.channels or 1
 
     @property
     def gives_codes(self) -> bool:
@@ -84,7 +89,7 @@ class LogMelOptions(WaveformOptions):
     stack_frames: int = Field(1, gt=0, le=64)
     stack_stride: int = Field(1, gt=0, le=64)
 
-    LATER_OPTIONS = ("magnitude_offset", "cepstra", "lifter", "deltas", "stack_frames", "stack_stride")
+    LATER_OPTIONS = ("channels", "magnitude_offset", "cepstra", "lifter", "deltas", "stack_frames", "stack_stride")
 
     @model_validator(mode="wrap")
     @classmethod
@@ -105,6 +110,8 @@ class LogMelOptions(WaveformOptions):
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
+        if self.channel_count > 1:
+            raise ValueError("a preset takes one channel. Leave channels out, and choose it with frontend.channel.")
         if not self.hop_length <= self.win_length <= self.n_fft:
             raise ValueError(
                 f"needs hop_length <= win_length <= n_fft, all in samples, but they are {self.hop_length}, "
@@ -122,7 +129,8 @@ class LogMelOptions(WaveformOptions):
         return self
 
     def _goes_without_saying(self, name: str) -> bool:
-        return super()._goes_without_saying(name) and name not in PRESETS[self.preset].values
+        is_default = super()._goes_without_saying(name) and name not in PRESETS[self.preset].values
+        return is_default or name == "channels"
 
     @property
     def width(self) -> int:
@@ -136,28 +144,61 @@ class LogMelOptions(WaveformOptions):
 
 
 class EncoderOptions(WaveformOptions):
+    """A speech encoder, which needs `layer`, or a codec or VAE."""
+
     model: str
-    layer: PositiveInt | list[PositiveInt]
+    layer: PositiveInt | list[PositiveInt] | None = None
+    output: Literal["codes", "latents"] | None = None
+    codebooks: PositiveInt | None = None
+    posterior: Literal["mean", "sample"] = "mean"
     precision: Literal["float32", "tf32", "bfloat16"] = "float32"
 
-    LATER_OPTIONS = ("precision",)
+    LATER_OPTIONS = ("channels", "layer", "output", "codebooks", "posterior", "precision")
 
     @field_validator("layer")
     @classmethod
-    def _each_once(cls, layer: int | list[int]) -> int | list[int]:
+    def _each_once(cls, layer: int | list[int] | None) -> int | list[int] | None:
         if isinstance(layer, list) and (not layer or len(set(layer)) < len(layer)):
             raise ValueError(f"should list one or more different layers, but is {layer}.")
         return sorted(layer) if isinstance(layer, list) else layer
 
+    @model_validator(mode="after")
+    def _of_one_kind(self) -> Self:
+        if self.codebooks and self.output == "latents":
+            raise ValueError("codebooks goes with output: codes. Latents come before any codebook.")
+        if self.layer and (self.gives_codes or self.posterior != "mean"):
+            raise ValueError(
+                "layer is a speech encoder's, which has no codes or posterior. For a codec or VAE, leave layer out. "
+                "For an encoder's ids, run `featstats kmeans`, and set centroids."
+            )
+        if self.layer and self.channel_count > 1:
+            raise ValueError("a speech encoder takes one channel. Leave channels out.")
+        return self
+
+    def _goes_without_saying(self, name: str) -> bool:
+        return super()._goes_without_saying(name) or bool(self.layer and name in ("channels", "output"))
+
+    @property
+    def gives_codes(self) -> bool:
+        return self.output == "codes" or self.codebooks is not None
+
     @property
     def layers(self) -> list[int]:
         """In rising order."""
-        return self.layer if isinstance(self.layer, list) else [self.layer]
+        return [self.layer] if isinstance(self.layer, int) else self.layer or []
+
+    @property
+    def output_after(self) -> dict[int, str]:
+        """Each layer's output, which has a name only if `layer` is a list."""
+        return {layer: f"layer{layer}" if isinstance(self.layer, list) else "" for layer in self.layers}
 
 
 class ModuleOptions(WaveformOptions):
     class_path: str
     init_args: dict[str, Any] = Field(default_factory=dict)
+    feature_axis: int | None = None
+
+    LATER_OPTIONS = ("channels", "feature_axis")
 
     def recorded(self) -> dict[str, Any]:
         options = super().recorded()

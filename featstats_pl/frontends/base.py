@@ -19,7 +19,7 @@ Features = dict[str, Array]  # by output: the frames that count, [frames, D]
 class Chunk(NamedTuple):
     """A stretch of one utterance whose features depend on nothing else."""
 
-    samples: Float32  # [samples]
+    samples: Float32  # [samples], with several channels interleaved
     context: Any = None  # what else the front end needs to know of it. Small, since it travels between processes
 
 
@@ -49,7 +49,7 @@ class FrontEnd(ABC):
 
     @abstractmethod
     def chunks(self, blocks: Iterable[Float32]) -> Iterator[Chunk]:
-        """One utterance's samples, cut up. None if it is too short."""
+        """One utterance's samples, cut up. None if it is too short. Blocks are as `waveform_blocks` gives them."""
 
     @abstractmethod
     def features_of_batch(self, samples: torch.Tensor, sizes: list[int], contexts: list[Any]) -> FeatureBatch:

@@ -4,42 +4,28 @@ import copy
 import inspect
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu
-from torch.nn.utils import parametrize
 
 from featstats_pl.base.arrays import Float32
-from featstats_pl.base.compat import full_float32
-from featstats_pl.base.errors import ConfigError, first_few
-from featstats_pl.base.imports import optional
+from featstats_pl.base.errors import ConfigError
 from featstats_pl.base.streams import joined, reblocked
 from featstats_pl.config.frontend import EncoderOptions, LogMelOptions
 from featstats_pl.frontends.base import UNNAMED, Chunk, FeatureBatch, FrontEnd, packed, weights_digest
+from featstats_pl.frontends.codec_families import FAMILIES
 from featstats_pl.frontends.logmel import LogMel
 from featstats_pl.frontends.padded_groups import PaddedGroup, padded_groups
+from featstats_pl.frontends.pretrained import arithmetic, freeze, from_pretrained, loading, quiet_library
 from featstats_pl.frontends.transfers import uploaded
 
 FAIRSEQ_CHUNK_SAMPLES = 1_600_000
 # A group needs about the memory of one such chunk. Beyond so much padding, another call of the model costs less.
 _GROUP_SAMPLES, _PADDING_SAMPLES = 1 << 21, 1 << 17
-
-
-@contextmanager
-def arithmetic(precision: str, device: torch.device) -> Iterator[None]:
-    """Switches on what `frontend.precision` asks for, and back off afterwards. Only CUDA has TF32."""
-    with ExitStack() as stack:
-        if precision == "bfloat16":
-            stack.enter_context(torch.autocast(device.type, torch.bfloat16))
-        elif precision == "tf32" and device.type == "cuda":
-            stack.enter_context(full_float32())  # for putting the switches back
-            torch.set_float32_matmul_precision("high")
-            torch.backends.cudnn.allow_tf32 = True
-        yield
 
 
 def _padding_mask(lengths: list[int], size: int, device: torch.device) -> Tensor | None:
@@ -61,12 +47,10 @@ class _Encoder(FrontEnd):
     longest: int  # in those steps
 
     def __init__(self, options: EncoderOptions, model: Any, blocks: Any) -> None:
-        self.options, self.model, self._blocks = options, model.eval().requires_grad_(False), blocks
+        self.options, self.model, self._blocks = options, model, blocks
         self._weights = weights_digest(model)
-        for part in [part for part in model.modules() if parametrize.is_parametrized(part, "weight")]:
-            parametrize.remove_parametrizations(part, "weight")  # or every call would work out its weight norm
-        named = isinstance(options.layer, list)
-        self._output_after = {layer: f"layer{layer}" if named else UNNAMED for layer in options.layers}
+        freeze(model)
+        self._output_after = options.output_after
         self.outputs = tuple(self._output_after.values())
         self._block_parameters = set(inspect.signature(blocks[0].forward).parameters)
 
@@ -235,41 +219,28 @@ ENCODERS: dict[str, type[WaveformEncoder | WhisperEncoder]] = {
 }
 
 
-def _missing_weights(report: dict[str, Any]) -> list[str]:
-    """Of those that we use. Older transformers call a weight norm missing that torch has loaded by its old names."""
-    renamed = {
-        key.replace(".weight_g", ".parametrizations.weight.original0").replace(
-            ".weight_v", ".parametrizations.weight.original1"
-        )
-        for key in report["unexpected_keys"]
-    }
-    unused = {"masked_spec_embed", "decoder"}
-    return sorted(key for key in set(report["missing_keys"]) - renamed if not unused & set(key.split(".")))
+def wrong_family(name: str, kind: str) -> ConfigError:
+    """For a model that is not what the presence or absence of `frontend.layer` promised."""
+    if kind in ENCODERS:
+        return ConfigError(f"frontend.layer: {name} is a speech encoder. Say which of its layers you want, from 1.")
+    if kind in FAMILIES:
+        return ConfigError(f"frontend.layer: {name} is a codec. Leave layer out, and set output: codes or latents.")
+    return ConfigError(
+        f"frontend.model: {name} is a {kind} model, of a family that featstats does not know. Use one of "
+        f"{', '.join([*ENCODERS, *FAMILIES])}, or wrap it in a module of your own and give frontend.class_path."
+    )
 
 
 def load_encoder(options: EncoderOptions) -> FrontEnd:
-    transformers = optional("transformers", "frontend.model")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    transformers = quiet_library("transformers")
     name = options.model
-    try:
+    with loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.model_type not in ENCODERS:
-            raise ConfigError(
-                f"frontend.model: {name} is a {config.model_type} model. Use one of {', '.join(ENCODERS)}."
-            )
-        if options.layers[-1] > config.num_hidden_layers:
-            raise ConfigError(f"frontend.layer is {options.layer}, but {name} has {config.num_hidden_layers} layers.")
-        model, report = transformers.AutoModel.from_pretrained(
-            name, torch_dtype=torch.float32, output_loading_info=True
-        )
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"frontend.model: cannot load '{name}': {str(error).splitlines()[0]}") from None
-    missing = _missing_weights(report)
-    if missing:
-        raise ConfigError(f"frontend.model: {name} lacks weights, which would be random: {first_few(missing)}.")
-    if any(key.endswith("masked_spec_embed") for key in report["missing_keys"]):
-        model.masked_spec_embed.data.zero_()  # never used, but left random it would change the weights' digest each run
+    if config.model_type not in ENCODERS:
+        raise wrong_family(name, config.model_type)
+    if options.layers[-1] > config.num_hidden_layers:
+        raise ConfigError(f"frontend.layer is {options.layer}, but {name} has {config.num_hidden_layers} layers.")
+    model = from_pretrained(transformers.AutoModel, name)
     try:
         preprocessor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
     except OSError:

@@ -37,7 +37,14 @@ def _noise(size: int) -> Float64:
     return (state >> np.uint64(40)).astype(np.float64) / 2**23 - 1
 
 
-def signals(sample_rate: int) -> list[Float32]:
+def on_channels(signal: Float32, channels: int) -> Float32:
+    """[samples] as it is, or as [samples, channels] that all differ, so that their order matters."""
+    if channels == 1:
+        return signal
+    return np.stack([np.roll(signal, 101 * number) / np.float32(1 + number) for number in range(channels)], axis=1)
+
+
+def signals(sample_rate: int, channels: int = 1) -> list[Float32]:
     """Loud, quiet, tonal, partly silent, and like a voice: 1.07 or 2.31 s on the 16-bit grid."""
     seconds = np.arange(sample_rate * 231 // 100) / sample_rate
     noise, short = _noise(len(seconds)), sample_rate * 107 // 100
@@ -48,7 +55,7 @@ def signals(sample_rate: int) -> list[Float32]:
     voice = 0.3 * syllables * sum(np.sin(k * phase) / k for k in range(1, 16)) + 0.005 * noise
     interrupted = np.where((seconds < 0.3) | (abs(seconds - 1.4) < 0.3), 0, voice + 0.05 * noise)
     chosen = (0.99 * noise[:short], 0.001 * noise[:short], tone[:short], interrupted, voice)
-    return [(np.round(signal * 32768) / 32768).astype(np.float32) for signal in chosen]
+    return [on_channels((np.round(signal * 32768) / 32768).astype(np.float32), channels) for signal in chosen]
 
 
 def summary(features: Array, frames: int) -> Summary:

@@ -1,47 +1,25 @@
 """The user's own module as the front end."""
 
 import copy
-import re
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from featstats_pl.base.arrays import Float32
-from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError
+from featstats_pl.base.errors import ConfigError
 from featstats_pl.base.imports import user_instance
-from featstats_pl.base.streams import joined
-from featstats_pl.cluster.failure import first_line
 from featstats_pl.config.frontend import ModuleOptions
 from featstats_pl.frontends import probe
-from featstats_pl.frontends.base import UNNAMED, Chunk, FeatureBatch, FrontEnd, PackedFrames, packed, weights_digest
+from featstats_pl.frontends.base import UNNAMED, FeatureBatch, PackedFrames, packed
 from featstats_pl.frontends.module_layout import find_layout
-
-# A module that raises on less audio than this is taken to say that it is too short for a frame.
-SHORT_SECONDS = 0.25
-# Even on the CPU an error may be the machine's: memory runs out, or the module goes to a GPU of its own accord.
-_OF_THE_MACHINE = re.compile("out of memory|allocate memory|CUDA|cuDNN|cuFFT")
+from featstats_pl.frontends.whole_utterances import ERRORS_OF_A_MODULE, WholeUtterances, private_copy
 
 
 class _Frames(NamedTuple):
     values: Tensor  # [frames, D]
     counted: Tensor | None  # bool [frames]; None if all count
-
-    @property
-    def all_count(self) -> bool:
-        return self.counted is None or bool(self.counted.all())
-
-
-def _private_copy(module: torch.nn.Module, name: str) -> torch.nn.Module:
-    """On the CPU. The caller's own keeps its mode, its gradients and its device."""
-    # deepcopy refuses tensors that autograd made, such as the weight that weight_norm keeps.
-    derived = (value for part in module.modules() for value in (*vars(part).values(), *part.buffers(recurse=False)))
-    copies = {id(value): value.detach().clone() for value in derived if isinstance(value, Tensor) and not value.is_leaf}
-    try:
-        return copy.deepcopy(module, copies).cpu()
-    except Exception as error:
-        raise ConfigError(f"frontend: {name} cannot be copied ({error}). Give its class_path instead.") from None
+    counted_steps: Tensor | None = None  # the same along the time axis alone
 
 
 def _only_counted(parts: list[_Frames]) -> PackedFrames:
@@ -55,8 +33,8 @@ def _only_counted(parts: list[_Frames]) -> PackedFrames:
     return PackedFrames(frames.values.index_select(0, rows), [int(one.sum()) for one in counted.split(frames.lengths)])
 
 
-class UserModule(FrontEnd):
-    """Sees one whole utterance at a time. Trial runs on the CPU find how to call it, and what it returns."""
+class UserModule(WholeUtterances):
+    """Trial runs on the CPU find how to call it, and what it returns."""
 
     options: ModuleOptions
     _applies_masks = True
@@ -66,18 +44,17 @@ class UserModule(FrontEnd):
         given = user_instance(name, options.init_args, "frontend.class_path") if module is None else module
         if not isinstance(given, torch.nn.Module):
             raise ConfigError(f"frontend.class_path: {name} is not a torch.nn.Module.")
-        self.module = given if module is None else _private_copy(module, name)
-        self.module.eval()
-        for parameter in self.module.parameters():
+        module = given if module is None else private_copy(module, name)
+        module.eval()
+        for parameter in module.parameters():
             parameter.requires_grad_(False)
-        own_rate = getattr(self.module, "sample_rate", None)
+        own_rate = getattr(module, "sample_rate", None)
         if isinstance(own_rate, int) and "sample_rate" not in options.model_fields_set:
             options = options.model_copy(update={"sample_rate": own_rate})
-        self.options = options
-        self._weights = weights_digest(self.module)
+        super().__init__(options, name, module)
         try:
-            self._layout = find_layout(self.module, options.sample_rate)
-            trials = [self._trial(torch.from_numpy(signal)) for signal in probe.signals(options.sample_rate)]
+            self._layout = find_layout(module, options)
+            trials = [self._trial(signal) for signal in probe.signals(options.sample_rate, options.channel_count)]
             self._refuse_masks_of_padding(trials + self._trials_of_odd_sizes())
         except ConfigError as error:
             raise ConfigError(f"frontend.class_path: {name} {error}") from None
@@ -92,15 +69,19 @@ class UserModule(FrontEnd):
                 f"its outputs are {list(returned)}, but were {list(self._layout.outputs)} in the trial run"
             )
         for name, output in self._layout.outputs.items():
-            values = output.frames(returned[name].features)
-            keeps_all = output.counts_by == "mask" and not self._applies_masks
-            found[name] = _Frames(values, None if keeps_all else output.counted(returned[name].second, values))
+            features, second = returned[name]
+            values = output.frames(features)
+            if not output.counts_by or (output.counts_by == "mask" and not self._applies_masks):
+                found[name] = _Frames(values, None)
+            else:
+                steps = output.counted_steps(second, features)
+                found[name] = _Frames(values, output.for_each_frame(steps, features), steps)
         return found
 
-    def _trial(self, waveform: Tensor) -> dict[str, _Frames]:
+    def _trial(self, signal: Float32) -> dict[str, _Frames]:
         """Nothing if it raises: it need not cope with our signals."""
         try:
-            return self._run(waveform)
+            return self._run(self.waveform(torch.from_numpy(signal)))
         except ConfigError:
             raise
         except Exception:
@@ -111,26 +92,21 @@ class UserModule(FrontEnd):
         if not self._layout.selects_frames:
             return []
         rate = self.options.sample_rate
-        signal = torch.from_numpy(probe.signals(rate)[-1])
+        signal = probe.signals(rate, self.options.channel_count)[-1]
         sizes = (rate, 1 << rate.bit_length() - 1, *(rate // 2 + step * (rate // 150 + 1) for step in range(6)))
         return [self._trial(signal[:size]) for size in sizes]
 
     def _refuse_masks_of_padding(self, trials: list[dict[str, _Frames]]) -> None:
         for name, output in self._layout.outputs.items():
-            masks = [trial[name].counted for trial in trials if trial]
+            masks = [trial[name].counted_steps for trial in trials if trial]
             if output.counts_by == "mask" and _mark_padding([mask for mask in masks if mask is not None]):
                 raise ConfigError(
                     "returns a mask that marks the padding, but true or 1 must mean that a frame counts. "
                     "Return mask == 0 in its place."
                 )
 
-    def chunks(self, blocks: Iterable[Float32]) -> Iterator[Chunk]:
-        whole = joined(blocks)
-        if len(whole):
-            yield Chunk(whole)
-
     def features_of_batch(self, samples: Tensor, sizes: list[int], contexts: list[Any]) -> FeatureBatch:
-        utterances = [self._of_utterance(waveform) for waveform in samples.split(sizes)]
+        utterances = [self._of_utterance(self.waveform(chunk)) for chunk in samples.split(sizes)]
         return {name: _only_counted([frames[name] for frames in utterances]) for name in self.outputs}
 
     def _of_utterance(self, waveform: Tensor) -> dict[str, _Frames]:
@@ -138,14 +114,9 @@ class UserModule(FrontEnd):
             return self._run(waveform)
         except ConfigError as error:
             raise ConfigError(f"frontend.class_path: {self.options.class_path} {error}") from None
-        except (RuntimeError, ValueError, AssertionError, IndexError) as error:
-            if not waveform.is_cpu:
-                raise  # only the CPU judges an utterance
-            if _OF_THE_MACHINE.search(str(error)):
-                raise FeatstatsError(f"{self.options.class_path} failed: {first_line(error)}.") from None
-            if len(waveform) < SHORT_SECONDS * self.options.sample_rate:
-                return {name: _Frames(waveform.new_empty((0, self.width(name))), None) for name in self.outputs}
-            raise BadItem(f"{self.options.class_path} raised {type(error).__name__}: {error}") from None
+        except ERRORS_OF_A_MODULE as error:
+            self.raise_unless_too_short(error, waveform)
+            return {name: _Frames(waveform.new_empty((0, self.width(name))), None) for name in self.outputs}
 
     def for_training(self) -> "UserModule":
         """Without its masked frames, an output would no longer line up with the audio or with other outputs."""
@@ -153,26 +124,8 @@ class UserModule(FrontEnd):
         other._applies_masks = False
         return other
 
-    def to(self, device: torch.device) -> None:
-        super().to(device)
-        self.module.to(device)
-
-    def copy_on(self, device: torch.device) -> FrontEnd:
-        other = copy.copy(self)
-        other.module = _private_copy(self.module, self.options.class_path)
-        other.to(device)
-        return other
-
-    def without_weights(self) -> FrontEnd:
-        other = copy.copy(self)
-        del other.module
-        return other
-
     def width(self, output: str = UNNAMED) -> int:
         return self._layout.outputs[output].width
-
-    def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "weights": self._weights}
 
     def probe(self) -> dict[str, list[float]]:
         return self._probe

@@ -1,4 +1,7 @@
-"""Waveform augmentation, for training only, in this order: trim, reverb, noise, speed, transforms, crop, dither."""
+"""Waveform augmentation, for training only, in this order: trim, reverb, noise, speed, transforms, crop, dither.
+
+Samples are [samples] or [samples, channels]. All channels get the same draw, and levels are of all together.
+"""
 
 import numpy as np
 import torch
@@ -28,7 +31,8 @@ def draw_speeds(speed: Speed, count: int, generator: np.random.Generator) -> Int
 def trim_silence(samples: Float32, threshold_db: float) -> Float32:
     """Drop the ends where the power over a window is this far below the loudest window's."""
     window = min(_TRIM_WINDOW, len(samples))
-    energy = np.concatenate([[0], np.cumsum(np.square(samples, dtype=np.float64))])
+    channels = samples.size // len(samples)
+    energy = np.concatenate([[0], np.cumsum(np.square(samples, dtype=np.float64))[channels - 1 :: channels]])
     power = energy[window:] - energy[:-window]
     loud = np.flatnonzero(power >= power.max() * 10 ** (threshold_db / 10))
     return samples[loud[0] : loud[-1] + window]
@@ -38,10 +42,15 @@ def _energy(samples: Array) -> float:
     return float(np.square(samples, dtype=np.float64).sum())
 
 
+def _for_each_channel(mono: Array, samples: Array) -> Array:
+    return mono if samples.ndim == 1 else mono[:, None].repeat(samples.shape[1], axis=1)
+
+
 def with_noise(samples: Float32, noise: Float32, snr_db: float) -> Float32:
-    """Both have one length."""
+    """`noise` is one channel of the same length."""
     if not noise.any() or not samples.any():  # no ratio can be set
         return samples
+    noise = _for_each_channel(noise, samples)
     return samples + np.float32(np.sqrt(_energy(samples) / _energy(noise) / 10 ** (snr_db / 10))) * noise
 
 
@@ -51,7 +60,8 @@ def in_room(samples: Float32, response: Float32) -> Float32:
         return samples
     size = 1 << (len(samples) + len(response)).bit_length()
     direct = int(abs(response).argmax())
-    heard = np.fft.irfft(np.fft.rfft(samples, size) * np.fft.rfft(response, size), size)[direct:][: len(samples)]
+    spectrum = np.fft.rfft(samples, size, axis=0) * _for_each_channel(np.fft.rfft(response, size), samples)
+    heard = np.fft.irfft(spectrum, size, axis=0)[direct:][: len(samples)]
     scaled: Float32 = (heard * np.sqrt(_energy(samples) / _energy(heard))).astype(np.float32)
     return scaled
 
@@ -65,19 +75,23 @@ class _UserTransform:
 
     def __call__(self, samples: Float32, seed: int) -> Float32:
         """It draws from the global generators, so those are seeded for each utterance."""
+        waveform = torch.from_numpy(np.atleast_2d(samples.T).copy())
+        channels = len(waveform)
         try:
             with random_state(seed), torch.no_grad():
-                given = self._module(torch.tensor(samples)[None])
+                given = self._module(waveform)
         except Exception as error:
             raise FeatstatsError(
-                f"augment.transforms: {self.spec.class_path} raised {type(error).__name__} on [1, {len(samples)}] "
-                f"samples: {error}"
+                f"augment.transforms: {self.spec.class_path} raised {type(error).__name__} on "
+                f"[{channels}, {len(samples)}] samples: {error}"
             ) from error
         given = given[0] if isinstance(given, tuple) else given  # torchaudio's Speed also returns lengths
-        if not (isinstance(given, torch.Tensor) and given.is_floating_point() and given.shape[:-1] == (1,)):
+        if not (isinstance(given, torch.Tensor) and given.is_floating_point() and given.shape[:-1] == (channels,)):
             found = f"{given.dtype} {list(given.shape)}" if isinstance(given, torch.Tensor) else type(given).__name__
-            raise ConfigError(f"augment.transforms: {self.spec.class_path} must give floats [1, samples], not {found}.")
-        return given[0].float().contiguous().numpy()
+            raise ConfigError(
+                f"augment.transforms: {self.spec.class_path} must give floats [{channels}, samples], not {found}."
+            )
+        return (given[0] if samples.ndim == 1 else given.T).float().contiguous().numpy()
 
 
 class Augmentation:
@@ -115,5 +129,5 @@ class Augmentation:
         if self.options.dither:
             # Kaldi's dither is in the units of its scaled samples.
             amplitude = np.float32(self.options.dither / getattr(self.options, "scale", 1))
-            samples = samples + amplitude * generator.standard_normal(len(samples), np.float32)
+            samples = samples + amplitude * generator.standard_normal(samples.shape, np.float32)
         return samples

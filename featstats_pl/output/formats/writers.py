@@ -149,7 +149,7 @@ def speechbrain(moments: Moments, groups: Groups) -> Files:
 
 
 def matcha(moments: Moments, groups: Groups) -> Files:
-    pooled = Moments.pooled(np.ones(len(moments.mean), np.int64), moments.mean[:, None], moments.var[:, None])
+    pooled = moments.over_all_bins()
     std = np.sqrt(_finite(_divisible_variance(pooled)))
     return {"data_statistics.json": _json(mel_mean=float(pooled.mean[0]), mel_std=float(std[0]))}
 
@@ -163,4 +163,6 @@ def funasr(moments: Moments, groups: Groups) -> Files:
 
 
 def diffusers(moments: Moments, groups: Groups) -> Files:
-    return {"latents_config.json": _json(latents_mean=moments.mean, latents_std=_divisible_std(moments))}
+    std = _divisible_std(moments)
+    scaling_factor = float(1 / moments.over_all_bins().std[0])
+    return {"latents_config.json": _json(latents_mean=moments.mean, latents_std=std, scaling_factor=scaling_factor)}

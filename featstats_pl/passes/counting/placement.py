@@ -66,7 +66,7 @@ def _features(frontend: FrontEnd, chunks: list[Chunk]) -> FeatureBatch:
 
 def _probe_on_cpu(frontend: FrontEnd) -> list[tuple[Chunk, FeatureBatch]]:
     found = []
-    for signal in probe.signals(frontend.options.sample_rate):
+    for signal in probe.signals(frontend.options.sample_rate, frontend.options.channel_count):
         for chunk in frontend.chunks([signal]):
             with suppress(Exception):  # a user's module need not cope with all our signals
                 found.append((chunk, _features(frontend, [chunk])))
@@ -87,12 +87,19 @@ def _difference(on_gpu: FrontEnd, expected: list[tuple[Chunk, FeatureBatch]]) ->
         right = np.concatenate([part.values.numpy() for part in parts if part.lengths[0]])
         values = found.values.cpu().numpy()
         if right.dtype.kind != "f":
-            flipped = np.mean(values != right)
+            flipped = _flipped_codes(values, right) if on_gpu.codebook_sizes else np.mean(values != right)
             if flipped > _FLIPPED_TOKENS:
                 return f"{flipped:.0%} of its values differ from the CPU's"
         elif (error := _error_in_deviations(values, right)) > on_gpu.rounding:
             return f"its features differ from the CPU's by {error:.2g} deviations"
     return None
+
+
+def _flipped_codes(codes: Array, right: Array) -> float:
+    """Of [frames, codebooks]. Each codebook takes what those before it left, so only a frame's first flip is one."""
+    wrong = codes != right
+    comparable = wrong.cumsum(axis=1) == wrong
+    return float(wrong[comparable].mean())
 
 
 def _error_in_deviations(values: Array, right: Array) -> float:
