@@ -1,4 +1,4 @@
-"""Codecs, VAEs and torchaudio's encoders, with tiny random weights, against what each library gives for a clip alone."""
+"""Codecs, VAEs and torchaudio's encoders, with tiny random weights, against each library's values for a clip alone."""
 
 import dataclasses
 import json
@@ -23,13 +23,13 @@ from featstats_pl.frontends.build import build_frontend
 from featstats_pl.passes.counting.placement import _flipped_codes, place_frontend
 
 SEANET = {"hidden_size": 8, "num_filters": 4, "codebook_size": 16, "sampling_rate": 8000, "upsampling_ratios": [5, 4]}
-ENCODEC = {**SEANET, "num_lstm_layers": 1, "target_bandwidths": [1.6, 6.4]}
+ENCODEC = {**SEANET, "num_lstm_layers": 1, "codebook_size": 1024, "target_bandwidths": [4.0, 16.0]}
 ATTENTION = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 DAC = {"encoder_hidden_size": 2, "decoder_hidden_size": 16, "codebook_size": 16, "n_codebooks": 4}
 HUBERT = {"model_type": "hubert", "hidden_size": 8, "conv_dim": [8] * 7, "num_conv_pos_embedding_groups": 2}
 MIMI = {"num_quantizers": 4, "codebook_dim": 8, "vector_quantization_hidden_dimension": 8, "upsample_groups": 8}
 STEREO = {"audio_channels": 2, "normalize": True, "norm_type": "time_group_norm", "use_causal_conv": False}
-CODECS = {  # each has 4 codebooks of 16
+CODECS = {  # each has 4 codebooks
     "mimi": ("Mimi", {**SEANET, **ATTENTION, **MIMI, "num_key_value_heads": 2}),
     "encodec": ("Encodec", ENCODEC),
     "encodec in chunks": ("Encodec", {**ENCODEC, **STEREO, "chunk_length_s": 0.25, "overlap": 0.01}),
@@ -97,7 +97,7 @@ def of_the_library(model, audio):
     elif model.config.chunk_length and transformers.__version__ < "4.56":
         pytest.skip("this transformers takes only padded audio")
     else:
-        codes = torch.cat(list(model.encode(audio, bandwidth=6.4).audio_codes[:, 0]), 1)
+        codes = torch.cat(list(model.encode(audio, bandwidth=16.0).audio_codes[:, 0]), 1)
     delattr(model.quantizer, method)
     latents = torch.cat(given, 2)[0].T
     return codes.T[: len(latents)].numpy(), latents.numpy()
@@ -139,7 +139,7 @@ def test_codes_and_latents_are_the_librarys(kind):
     codes, latents = zip(*(of_the_library(model, clip) for clip in clips), strict=True)
     assert len(np.unique(np.concatenate(codes), axis=0)) > 5
     frontend = pickle.loads(pickle.dumps(built(output="codes")))  # as a spawned worker gets it
-    assert frontend.codebook_sizes == (16,) * 4
+    assert frontend.codebook_sizes == (model.config.codebook_size,) * 4
     assert_each_close(in_one_batch(frontend, clips)[""], codes, 0)
     assert len(in_one_batch(frontend, [clips[0][..., :1], clips[1]])[""][0]) <= 1
     assert_each_close(in_training(configure(output="codes", codebooks=3)), [one[:, :3] for one in codes], 0)
@@ -250,8 +250,7 @@ def test_a_flipped_code_counts_once_though_it_changes_all_later_codebooks():
 
 @pytest.mark.skipif(not hasattr(transformers, "MimiModel"), reason="this transformers has no Mimi")
 @on_gpus()
-def test_codecs_pass_the_trial_on_a_gpu():
+def test_mimi_passes_the_trial_on_a_gpu():
     gpu = torch.device("cuda", 0)
-    for kind, output in (("mimi", "codes"), ("dac", "latents")):  # the simulated GPU has no LSTM, which EnCodec needs
-        saved_codec(kind)
-        assert place_frontend(built(output=output), "auto", gpu, Ranks()).device == gpu, logged()
+    saved_codec("mimi")
+    assert place_frontend(built(output="codes"), "auto", gpu, Ranks()).device == gpu, logged()

@@ -73,6 +73,12 @@ def test_other_numbers_of_channels_are_never_guessed_at():
         in_training({"preset": "kaldi", "channels": 2})
 
 
+def test_stereo_batches_of_the_users_own_loader():
+    batch = torch.from_numpy(np.stack([PAIR.T, PAIR.T / 2])), torch.tensor([20001, 9000])
+    result = featstats_pl.compute_stats([batch], layout="BT", frontend=IDENTITY, sample_rate=16000)
+    assert_moments({"frames": result.frames, "mean": result.mean, "var": result.var}, [PAIR, PAIR[:9000] / 2])
+
+
 AUGMENTS = {
     "speed": {"rates": [0.9]},
     "trim_silence": {"threshold_db": -6},
