@@ -168,6 +168,12 @@ def as_yaml(config: Config) -> str:
     document = config.model_dump()
     for key in ("sources", "val_sources", "test_sources", "predict_sources"):
         document["data"][key] = [source.model_dump(exclude_unset=True) for source in getattr(config.data, key)]
+    if (
+        config.frontend
+        and "preset" not in document["frontend"]
+        and "sample_rate" not in config.frontend.model_fields_set
+    ):
+        del document["frontend"]["sample_rate"]  # a model or module may have its own
     shown = redact_values(document)
     if left_out := list(_changed_keys(document, shown)):
         shown[LEFT_OUT] = left_out

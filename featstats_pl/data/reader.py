@@ -196,7 +196,12 @@ class Reader:
         options, facts = self.frontend.options, utterance.facts
         resampler = resampler_for(options.resampler, shard.source_type)
         blocks = waveform_blocks(
-            signal, facts, sample_rate=options.sample_rate, channel=options.channel, resampler=resampler
+            signal,
+            facts,
+            sample_rate=options.sample_rate,
+            channel=options.channel,
+            resampler=resampler,
+            channels=options.channel_count,
         )
         augmented = [augment(joined(blocks), utterance)] if augment else blocks
         yield from self.frontend.chunks(augmented) if cut else map(Chunk, augmented)

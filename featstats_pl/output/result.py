@@ -91,6 +91,12 @@ class StoredResult:
         return self.moments.std
 
     @property
+    def scaling_factor(self) -> float:
+        """1 over the deviation of all values together, by which latent diffusion multiplies a VAE's latents."""
+        std = float(self.moments.over_all_bins().std[0])
+        return 1 / std if std else float("inf")
+
+    @property
     def covariance(self) -> Float64:
         """Of the population, float64 [D, D]."""
         if not (found := self.tally.get(Covariance)):

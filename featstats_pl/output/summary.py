@@ -61,6 +61,8 @@ def facts(result: StoredResult) -> dict[str, str]:
     hours = f"{duration_in_words(tally.seconds)}, " if tally.seconds else ""
     rows["Counted"] = f"{hours}{counted(tally.utterances, 'utterance')}"
     rows["Counted"] += "" if tally.outputs else f", {_frames_in_words(tally)}"
+    if tally.moments and (result.frontend or {}).get("output") == "latents":
+        rows["Latents"] = f"scaling_factor {result.scaling_factor:.6g}"
     if result.sample:
         rows["A sample"] = _sample_in_words(result.sample)
     skipped = ", ".join(f"{count:,} {kind}" for kind, count in skip_counts(result).items())

@@ -20,6 +20,10 @@ class Moments:
     def frames(self) -> int:
         return self.count
 
+    def over_all_bins(self) -> "Moments":
+        """Of one bin that stands for every value."""
+        return Moments.pooled(np.ones(len(self.mean), np.int64), self.mean[:, None], self.var[:, None])
+
     @property
     def var(self) -> Float64:
         """The population variance."""

@@ -43,8 +43,10 @@ def _array(value: Any) -> Array:
     return np.asarray(value)
 
 
-def _time_first(row: Array, layout: str) -> Array:
-    """[T, 1] for BT, else [T, D]."""
+def _time_first(row: Array, layout: str, channels: int) -> Array:
+    """[T, channels] for BT, else [T, D]."""
+    if channels > 1 and row.ndim == 2 and len(row) == channels:
+        return row.T
     row = row[0] if row.ndim == len(layout) and len(row) == 1 else row  # one channel
     if row.ndim != len(layout) - 1 or row.dtype.kind not in "fiu":
         raise ConfigError(
@@ -78,11 +80,12 @@ def _unpadded(rows: list[Array], lengths: Array, layout: str) -> list[Array]:
 
 @dataclass(frozen=True)
 class Unpacker:
-    """Gives each utterance as [T, D], and waveforms as [T, 1]."""
+    """Gives each utterance as [T, D], and waveforms as [T, channels]."""
 
     spec: BatchConfig
     module: Any = None  # the data module, whose hooks come first
     assumed_rate: int | None = None  # where the spec gives none
+    channels: int = 1  # that the front end takes
 
     def of_batch(self, batch: Any) -> list[Array]:
         if batch is None:  # what collate functions give when they drop everything
@@ -94,7 +97,7 @@ class Unpacker:
             batch = (batch,)
         values = _field(batch, self.spec.values, "values")
         items = map(_array, values) if isinstance(values, list | tuple) else np.atleast_1d(_array(values))
-        rows = [_time_first(item, self.spec.layout) for item in items]
+        rows = [_time_first(item, self.spec.layout, self.channels) for item in items]
         if self.spec.lengths is None or not rows:
             return rows
         lengths = _field(batch, self.spec.lengths, "lengths")

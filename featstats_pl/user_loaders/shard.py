@@ -190,7 +190,7 @@ def _iterable(
     return _LoaderReading(label, loader, unpacker, audit=audit, most=mine)
 
 
-def _unpacked(given: Any, data: DataConfig, sample_rate: int | None) -> tuple[dict[str, Any], Unpacker]:
+def _unpacked(given: Any, data: DataConfig, sample_rate: int | None, channels: int) -> tuple[dict[str, Any], Unpacker]:
     """(the single loaders by their labels, what takes their batches apart)."""
     assert data.batch is not None
     found = given if isinstance(given, ModuleLoader) else ModuleLoader(given, None)
@@ -206,7 +206,7 @@ def _unpacked(given: Any, data: DataConfig, sample_rate: int | None) -> tuple[di
         refuse_other_rate(found.module, "data module", assumed_rate)
         for loader in loaders.values():
             refuse_other_rate(loader, "loader", assumed_rate)
-    return loaders, Unpacker(data.batch, found.module, assumed_rate)
+    return loaders, Unpacker(data.batch, found.module, assumed_rate, channels)
 
 
 def _shares(most: int, sizes: list[int]) -> list[int]:
@@ -216,7 +216,7 @@ def _shares(most: int, sizes: list[int]) -> list[int]:
 
 
 def loader_shard(
-    loader: Any, config: Config, ranks: Ranks, sample_rate: int | None, most: int | None = None
+    loader: Any, config: Config, ranks: Ranks, sample_rate: int | None, most: int | None = None, channels: int = 1
 ) -> LoaderShard:
     """This rank's share of a loader, or of several. Every rank must call it.
 
@@ -224,7 +224,7 @@ def loader_shard(
     indices, else its first. Loaders add to it by their sizes, or equally if one has none.
     """
     data = config.data
-    loaders, unpacker = _unpacked(loader, data, sample_rate)
+    loaders, unpacker = _unpacked(loader, data, sample_rate, channels)
     indices = {
         label: _checked_indices(one, unpacker, data, ranks) for label, one in loaders.items() if is_map_style(one)
     }

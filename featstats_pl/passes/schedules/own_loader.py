@@ -21,7 +21,7 @@ def shard_of_loader(schedule: Schedule, most: int | None) -> LoaderShard:
     rate = (config.data.batch.sample_rate or frontend.options.sample_rate) if frontend else None
     if rate and not config.data.batch.sample_rate:
         log.info("Your waveforms have no sample_rate given, so the front end's %d Hz is assumed.", rate)
-    return loader_shard(loader, config, schedule.ranks, rate, most)
+    return loader_shard(loader, config, schedule.ranks, rate, most, frontend.options.channel_count if frontend else 1)
 
 
 class OwnLoader(Schedule):
