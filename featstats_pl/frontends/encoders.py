@@ -165,13 +165,14 @@ class WaveformEncoder(_Encoder):
     def _positions(self, hidden: Tensor, padding: Tensor | None) -> Tensor:
         """Each convolution must find zeros beyond the utterance. data2vec has several, and HuBERT may norm first."""
         embedding = self.model.encoder.pos_conv_embed
-        with ExitStack() as hooks:
+        # Never in bfloat16 on the CPU: with AMX, oneDNN gets a convolution with narrow groups wholly wrong.
+        with torch.autocast("cpu", enabled=False), ExitStack() as hooks:
             for part in embedding.modules():
                 if padding is not None and isinstance(part, torch.nn.Conv1d):
                     hooks.enter_context(
                         part.register_forward_pre_hook(lambda _, given: given[0].masked_fill(padding[:, None], 0))
                     )
-            positions: Tensor = embedding(hidden)
+            positions: Tensor = embedding(hidden.float())
         return positions
 
     def describe(self) -> dict[str, Any]:
