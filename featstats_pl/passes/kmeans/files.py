@@ -22,7 +22,7 @@ def _sklearn_model(centroids: Float32) -> bytes:
     model = cluster.MiniBatchKMeans(len(centroids), init=centroids, n_init=1, max_iter=1, random_state=0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        model.set_params(compute_labels=False).fit(centroids)  # `predict` needs what fitting leaves in the model
+        model.fit(centroids)  # `predict` needs what fitting leaves in the model
     model.cluster_centers_ = centroids
     model.init = "k-means++"  # or the file would hold them twice
     optional("joblib", "The sklearn format").dump(model, file := io.BytesIO())
