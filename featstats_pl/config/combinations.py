@@ -63,6 +63,13 @@ def check_splitting(config: Config, *, dumping: bool) -> None:
     what = "dump" if dumping else "--part"
     _refuse(config.data.class_path, f"{what} needs data.sources: your own data module has no fixed order to split.")
     _refuse(config.stats.tolerance, f"stats.tolerance reads a sample, so it cannot go with {what}.")
+    tokens = config.stats.tokens
     _refuse(
-        dumping and config.stats.tokens, "dump writes features and their statistics, so it cannot go with stats.tokens."
+        dumping and tokens and tokens.tokenizer,
+        "dump writes the codes as they are, so it cannot go with stats.tokens.tokenizer. Run fit on the dump with it.",
+    )
+    _refuse(
+        dumping and config.dump.format == "text" and config.frontend and not tokens,
+        "dump.format: text holds ids, but the front end gives values. Give centroids, or a codec's output: codes. "
+        "If your own module gives ids, set stats.tokens.",
     )

@@ -69,6 +69,11 @@ class TokensConfig(Section):
     vocabulary: Place | None = None
     min_count: NonNegativeInt = 1
 
+    @property
+    def chosen_column(self) -> int | None:
+        """Where the user has named one."""
+        return self.column if self.column != "all" and "column" in self.model_fields_set else None
+
 
 class StatsConfig(Section):
     group_by: Text | None = None
@@ -133,8 +138,13 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _codes_are_counted(self) -> Self:
+        """What this implies does not count as given, so a recorded config can be run with another front end."""
         of_codec = bool(self.frontend and self.frontend.gives_codes)
-        if self.stats.tokens is None and (of_codec or self.centroids):
-            tokens = TokensConfig(column="all" if of_codec else 0)
-            object.__setattr__(self, "stats", self.stats.model_copy(update={"tokens": tokens}))
+        if not (of_codec or self.centroids):
+            return self
+        tokens = self.stats.tokens or TokensConfig()
+        if of_codec and tokens.chosen_column is None:
+            tokens = TokensConfig.model_construct(tokens.model_fields_set, **{**dict(tokens), "column": "all"})
+        stats = StatsConfig.model_construct(self.stats.model_fields_set, **{**dict(self.stats), "tokens": tokens})
+        object.__setattr__(self, "stats", stats)
         return self

@@ -13,8 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from featstats_pl.base.arrays import Array
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import BadItem
 from featstats_pl.base.user_code import named_files
@@ -28,7 +30,9 @@ from featstats_pl.migrations.records import time_written, upgraded_tally
 from featstats_pl.migrations.trust import code_is_unchanged, is_unchanged
 from featstats_pl.output.details import Block, read_block
 from featstats_pl.output.encoding import decode
-from featstats_pl.passes.dump.pieces import write_index
+from featstats_pl.passes.dump.formats import Shape
+from featstats_pl.passes.dump.labels import LABEL
+from featstats_pl.passes.dump.pieces import HELD, add_to_index, new_piece, task_tag
 from featstats_pl.passes.dump.shards import Dump
 from featstats_pl.passes.resume.saved import task_record
 from featstats_pl.passes.schedules.selection import in_stretches
@@ -128,24 +132,65 @@ def _copy_rows(old: Path, new: Path, keys: dict[str, str]) -> None:
                     target.write(Block({**block.head, "task": keys[block.head["task"]]}, block.body).encoded())
 
 
+def _of_task(task: Task, dump: Dump, contents: dict[str, str]) -> Array:
+    """HELD [positions], without frames yet. These versions took no digest of the values, so a random name serves."""
+    positions = dump.layout.positions(task)
+    held = np.zeros(len(positions), HELD)
+    held["task"] = task_tag(task.key, contents[task.key])
+    held["position"] = positions
+    held["values"] = np.frombuffer(os.urandom(16 * len(held)), "S16")
+    return held
+
+
+def _lay_out(held: Array, rows: Array, frames: Array, start: int, stop: int) -> int:
+    """Those `rows` fill a file's bytes from `start` to `stop`, as float32. Returns their width."""
+    width = (stop - start) // max(1, 4 * int(frames.sum()))
+    sizes = 4 * width * frames
+    held["frames"][rows] = frames
+    held["size"][rows] = sizes
+    held["offset"][rows] = start + sizes.cumsum() - sizes
+    held["width"] = width
+    held["dtype"] = held["stored_as"] = b"<f4"
+    return width
+
+
+def _carry_shards(dump: Dump, tasks: list[Task], contents: dict[str, str]) -> None:
+    lines = np.zeros(dump.shards[-1].span.stop, HELD)
+    for task in tasks:
+        lines[dump.lines_of(task)] = _of_task(task, dump, contents)
+    for shard in dump.shards:
+        data, lengths = (dump.folder / name for name in shard.names)
+        held = lines[shard.lines].copy()
+        frames = np.array(lengths.read_text().split(), np.int64)
+        with open(data, "rb") as file:
+            np.lib.format.read_magic(file)
+            np.lib.format.read_array_header_1_0(file)
+            width = _lay_out(held, np.arange(len(held)), frames, file.tell(), data.stat().st_size)
+        state = dump.state(held, np.empty(0, LABEL), Shape(int(frames.sum()), width, "<f4"))
+        dump.record(shard, held, state, {name: dump.digests.of(name) for name in shard.names})
+
+
 def _carry_dump(old: Path, dump: Dump, tasks: dict[str, Task], contents: dict[str, str], order: list[str]) -> None:
     """`tasks` are by their old keys, in the plan's order."""
     for output in dump.outputs:
         for key, task in tasks.items():
             with suppress(OSError, ValueError, KeyError):
-                piece = json.loads((old / "pieces" / output / f"{key}.json").read_text())
-                (dump.pieces / output).mkdir(parents=True, exist_ok=True)
-                os.replace(old / "pieces" / output / f"{key}.rows", dump.pieces / output / f"{task.key}.rows")
-                write_index(dump.pieces / output, task.key, contents[task.key], piece["bytes"], piece["index"])
+                record = json.loads((old / "pieces" / output / f"{key}.json").read_text())
+                positions, frames = np.array(record["index"], np.int64).reshape(-1, 2).T
+                held = _of_task(task, dump, contents)
+                _lay_out(held, held["position"].searchsorted(positions), frames, 0, record["bytes"])
+                os.replace(old / "pieces" / output / f"{key}.rows", piece := new_piece(dump.pieces / output))
+                add_to_index(piece, held)
     with suppress(OSError, ValueError):
-        stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in dump.paths()]
+        paths = [dump.folder / name for shard in dump.shards for name in shard.names]
+        stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
         states = [digest(list(tasks), dump.layout.starts, stamps, *more) for more in ([], order)]
         regrouped = any(
             (starts := task.shard.cluster_starts()) is not None and len(starts) != task.shard.count
             for task in tasks.values()
         )
         if json.loads((old / "dumped.json").read_text())["state"] == states[regrouped]:
-            dump.finish(list(tasks.values()), contents)
+            _carry_shards(dump, list(tasks.values()), contents)
 
 
 def carry_over(
@@ -156,6 +201,13 @@ def carry_over(
     digests: Callable[[list[Task]], list[str]],
 ) -> None:
     """Into today's `folder`, for the tasks whose files have not changed since. `digests` reads them once for that."""
+    config = prepared.config
+    if (
+        prepared.centroids
+        or (config.stats.tokens and config.stats.tokens.size)
+        or (dump and config.dump.format != "npy")
+    ):
+        return  # these versions had no such keys, so their folders' names do not show them
     for old, resampler in list(_folders(folder.parent, prepared, dump is not None)):
         files = [*sorted(old.glob("*.units")), *sorted(old.glob("*.journal"))]
         records = [(record, time_written(path)) for path in files for record in earlier_records(path)]

@@ -1,7 +1,6 @@
 """What must hold before any audio is read: the ranks agree, and the result can be written."""
 
 import os
-from pathlib import Path
 
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.data.prepared import PreparedData
@@ -9,7 +8,10 @@ from featstats_pl.frontends.probe import same_values
 from featstats_pl.output.folder.publish import refuse_clashes
 from featstats_pl.output.report.page import REPORT_FILE
 from featstats_pl.output.result import StoredResult
+from featstats_pl.passes.dump.layout import shard_paths
+from featstats_pl.passes.dump.values import check_one_codebook
 from featstats_pl.passes.job import Job
+from featstats_pl.stats.tokens import CODEBOOK
 
 
 def require_same_job(job: Job, prepared: PreparedData, planned: StoredResult, ranks: Ranks) -> None:
@@ -20,7 +22,7 @@ def require_same_job(job: Job, prepared: PreparedData, planned: StoredResult, ra
         config.data.temperature,
         config.output.report,
         config.output.table,
-        job.dumping,
+        job.dumping and config.dump,
     )
     ranks.require_same(
         {
@@ -46,14 +48,12 @@ def input_files(job: Job, prepared: PreparedData) -> list[str]:
 def check_folder(job: Job, prepared: PreparedData, planned: StoredResult) -> None:
     """Only with the front end built are the files' names known, and whether a dump there is of the same one."""
     outputs = prepared.reader.outputs
-    numbers = [job.part[0]] if job.part else range(job.dump_shards)
-    stems = [f"{job.config.dump.prefix}{number}_{job.dump_shards}" for number in numbers if job.dumping]
-    shards = [
-        os.path.relpath(Path(job.config.output.dir, output, stem + suffix), job.folder)
-        for output in outputs
-        for stem in stems
-        for suffix in (".npy", ".len")
-    ]
+    shards = [os.path.relpath(path, job.folder) for path in shard_paths(job, outputs) if job.dumping]
+    if job.dumping:
+        check_one_codebook(len(prepared.reader.codebook_sizes), job.config)
+    if job.config.stats.tokens and job.config.stats.tokens.column == "all":
+        # How many there are may show only in the data, but only those that are there can be in the way.
+        outputs = tuple({f"{CODEBOOK}0", *(path.name for path in job.folder.glob(f"{CODEBOOK}[0-9]*"))})
     report_file = REPORT_FILE if job.config.output.report else None
     inputs = input_files(job, prepared)
     refuse_clashes(planned, job.folder, outputs, report_file=report_file, shards=shards, inputs=inputs)

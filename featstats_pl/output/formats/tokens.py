@@ -1,7 +1,6 @@
 """Token counts as a table, and the pruned vocabulary."""
 
 import os
-from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +8,23 @@ import numpy as np
 from featstats_pl.base.errors import FeatstatsError, first_few
 from featstats_pl.io.text import check_characters, open_text
 from featstats_pl.output.formats.writers import Files, Refused
+from featstats_pl.stats.tally import Tally
+from featstats_pl.stats.tokens import CODEBOOK, TokenCounts
 
 TABLE = "token_counts.tsv"
+DICTIONARY = "dict.km.txt"
+_MOST_UNSEEN = 1 << 20  # ids that a dictionary lists though no frame has them
+
+
+def counts_in(tally: Tally) -> TokenCounts:
+    return tally.get(TokenCounts) or TokenCounts()
+
+
+def codebooks_in(tally: Tally) -> dict[str, TokenCounts]:
+    """By the outputs' names, in order. Empty unless every codebook was counted."""
+    names = (f"{CODEBOOK}{number}" for number in range(len(tally.outputs)))
+    found = {name: counts_in(tally.outputs[name]) for name in names if name in tally.outputs}
+    return {name: tokens for name, tokens in found.items() if tokens.counts}
 
 
 def read_vocabulary(path: str) -> dict[int, str]:
@@ -44,7 +58,8 @@ def token_file_names(settings: dict[str, Any]) -> list[str]:
     return [TABLE, f"{os.path.basename(settings['vocabulary'])}.new"] if settings["vocabulary"] else [TABLE]
 
 
-def token_files(counts: Counter[int], settings: dict[str, Any]) -> Files:
+def token_files(tokens: TokenCounts, settings: dict[str, Any]) -> Files:
+    counts = tokens.counts
     ranked = sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))
     files: Files = {TABLE: "".join(f"{token}\t{count}\n" for token, count in [("token", "count"), *ranked]).encode()}
     if path := settings["vocabulary"]:
@@ -64,9 +79,21 @@ class Usage(NamedTuple):
     size: int
     perplexity: float
 
+    @property
+    def use_in_words(self) -> str:
+        return f"{self.used:,} of {self.size:,} ({self.used / self.size:.1%})"
 
-def usage(counts: Counter[int], settings: dict[str, Any]) -> Usage:
-    """Without a vocabulary, the codebook is taken to end at the highest id seen."""
+
+def usage(tokens: TokenCounts, settings: dict[str, Any]) -> Usage:
+    """Without a size or a vocabulary, the codebook is taken to end at the highest id seen."""
+    counts = tokens.counts
     shares = np.array(list(counts.values()), np.float64) / max(counts.total(), 1)
-    size = settings.get("vocabulary_size") or max(len(counts), max(counts, default=0) + 1)
+    size = tokens.size or settings.get("vocabulary_size") or max(len(counts), max(counts, default=0) + 1)
     return Usage(len(counts), size, float(np.exp(-(shares * np.log(shares)).sum())))
+
+
+def fairseq_dictionary(tokens: TokenCounts) -> bytes:
+    """As HuBERT's recipe writes it: every id in order, each with a count of 1."""
+    size = max(tokens.size, max(tokens.counts, default=0) + 1)
+    ids = range(size) if size - len(tokens.counts) <= _MOST_UNSEEN else sorted(tokens.counts)
+    return "".join(f"{token} 1\n" for token in ids).encode()

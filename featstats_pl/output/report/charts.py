@@ -10,9 +10,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from featstats_pl.base.arrays import Array, Float64
+from featstats_pl.output.formats.tokens import Usage
 from featstats_pl.output.result import StoredResult
 from featstats_pl.stats.histogram import Histogram
 from featstats_pl.stats.moments import Moments
@@ -155,6 +156,17 @@ def token_ranks(counts: Counter[int]) -> Axes:
     axes.loglog(
         np.arange(1, len(counts) + 1), sorted(counts.values(), reverse=True), color=COLOURS[0], marker=".", markersize=3
     )
+    return axes
+
+
+def codebooks(uses: list[Usage]) -> Axes:
+    axes = _axes("Codebook", "Entries")
+    numbers = np.arange(len(uses))
+    axes.bar(numbers, [use.size for use in uses], color=COLOURS[-1], alpha=0.25, label="size")
+    axes.bar(numbers, [use.used for use in uses], color=COLOURS[0], label="used")
+    axes.plot(numbers, [use.perplexity for use in uses], color=COLOURS[1], marker="o", label="perplexity")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    _legend(axes)
     return axes
 
 

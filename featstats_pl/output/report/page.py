@@ -9,7 +9,7 @@ from typing import Any
 
 from featstats_pl.output.details import Picture
 from featstats_pl.output.findings import PICTURED, Finding, unusual_utterances
-from featstats_pl.output.formats.tokens import usage
+from featstats_pl.output.formats.tokens import codebooks_in, counts_in, usage
 from featstats_pl.output.formats.writers import Files
 from featstats_pl.output.report.shift import Shift
 from featstats_pl.output.result import StoredResult
@@ -17,7 +17,6 @@ from featstats_pl.output.summary import facts, frame_shares, skip_counts
 from featstats_pl.stats.marks import EXAMPLES, FILTERED
 from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.profile import Profile
-from featstats_pl.stats.tokens import TokenCounts
 
 REPORT_FILE = "report.html"
 _MOST_ROWS = 20
@@ -78,10 +77,13 @@ def _of_moments(result: StoredResult, shift: Shift | None, charts: Any) -> Itera
 
 
 def _of_tokens(result: StoredResult, charts: Any) -> Iterator[PageSection]:
-    counts = (result.tally.get(TokenCounts) or TokenCounts()).counts
-    yield PageSection("Rank against frequency", chart=charts.token_ranks(counts))
-    size = usage(counts, result.settings["tokens"]).size
-    yield PageSection("Codebook usage", facts(result)["Tokens"], charts.token_usage(counts, size))
+    tokens = counts_in(result.tally)
+    if tokens.counts:
+        size = usage(tokens, result.settings["tokens"]).size
+        yield PageSection("Rank against frequency", chart=charts.token_ranks(tokens.counts))
+        yield PageSection("Codebook usage", facts(result)["Tokens"], charts.token_usage(tokens.counts, size))
+    if uses := [usage(one, result.settings["tokens"]) for one in codebooks_in(result.tally).values()]:
+        yield PageSection("Codebooks", "Each has a report of its own, in its folder.", charts.codebooks(uses))
 
 
 def _of_dropped(result: StoredResult) -> Iterator[PageSection]:
@@ -121,8 +123,7 @@ def _evidence(ids: list[str], spectrograms: dict[str, tuple[str, str]]) -> list[
 def report_files(
     result: StoredResult, findings: list[Finding], shift: Shift | None = None, *, if_collected: bool = False
 ) -> Files:
-    tokens = (result.tally.get(TokenCounts) or TokenCounts()).counts
-    collected = bool(result.tally.get(Profile) or tokens)
+    collected = bool(result.tally.get(Profile) or counts_in(result.tally).counts or codebooks_in(result.tally))
     if if_collected and not collected:
         return {}
     import jinja2
@@ -131,7 +132,7 @@ def report_files(
 
     with charts.style():
         sections = [*_of_moments(result, shift, charts)] if result.tally.moments else []
-        sections += [*(_of_tokens(result, charts) if tokens else ()), *_of_dropped(result)]
+        sections += [*_of_tokens(result, charts), *_of_dropped(result)]
         pictures = [one.chart and base64.b64encode(charts.as_png(one.chart)).decode() for one in sections]
         spectrograms = _spectrograms(result, charts)
     template = resources.files(__package__).joinpath("template.html").read_text(encoding="utf-8")

@@ -96,10 +96,12 @@ class DeviceCounter:
         counting = self.counting
         values, lengths = frames
         filled = [length for length in lengths if length]
-        values = values.float() if counting.pieces else values  # a dump's statistics are of the values as stored
+        if counting.pieces and values.is_floating_point():
+            values = values.float()  # a dump's statistics are of the values as stored
+        takes_sums = filled and counting.of_sums and not counting.by_codebook
         return _Returning(
             lengths,
-            BatchSums.of(values, filled, counting.subsampled) if filled and counting.of_sums else None,
+            BatchSums.of(values, filled, counting.subsampled) if takes_sums else None,
             # A copy, because on the CPU a front end may give a view of the slot.
             downloaded(values) if counting.needs_frames else None,
         )

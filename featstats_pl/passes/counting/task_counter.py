@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from featstats_pl.base.arrays import Array
-from featstats_pl.base.errors import BadItem, ConfigError, NothingToCount
+from featstats_pl.base.errors import BadItem, ConfigError, FeatstatsError, NothingToCount
 from featstats_pl.config.schema import Config
 from featstats_pl.data.reader import TOO_SHORT, End, Reader
 from featstats_pl.data.task import Task
@@ -18,18 +18,21 @@ from featstats_pl.frontends.base import UNNAMED
 from featstats_pl.kernels.jit import seconds_compiling
 from featstats_pl.passes.counting.reports import Counted, Done, Tick, Timing
 from featstats_pl.passes.dump.pieces import PieceWriter
+from featstats_pl.passes.dump.values import as_dumped
 from featstats_pl.stats import marks
 from featstats_pl.stats.profile import Profile
 from featstats_pl.stats.statistic import Options, Statistic, SummedBatch
 from featstats_pl.stats.sums import FrameSums
 from featstats_pl.stats.table import STATISTICS
 from featstats_pl.stats.tally import Tally, check_widths
+from featstats_pl.stats.tokens import CODEBOOK, TokenCounts
 from featstats_pl.stats.utterance import Skip, Utterance
 from featstats_pl.stats.utterances import CLIPPED_SHARE, Rows, UtteranceRows
 
 LENGTH_SLACK = 160  # samples
 _BATCH_UTTERANCES, _BATCH_VALUES = 256, 1 << 27
 _TICK_SECONDS = 0.5
+_MOST_CODEBOOKS = 256
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,22 @@ class Counting:
     def subsampled(self) -> bool:
         return Profile in self.of_sums
 
+    @property
+    def by_codebook(self) -> bool:
+        """Whether each column of the frames is an output of its own."""
+        tokens = self.options.config.stats.tokens
+        return tokens is not None and tokens.column == "all"
+
+    def for_an_utterance(self, codebook: int) -> list[Statistic]:
+        return [self._token_counts(codebook) if kind is TokenCounts else kind() for kind in self.of_frames]
+
+    def _token_counts(self, codebook: int) -> TokenCounts:
+        tokens, sizes = self.options.config.stats.tokens, self.reader.codebook_sizes
+        assert tokens is not None
+        column = codebook if tokens.column == "all" else tokens.column
+        known = sizes[column] if column < len(sizes) and not tokens.tokenizer else 0
+        return TokenCounts(column, tokens.size or known)
+
     def in_worker(self, reader: Reader, tasks: NumberedTasks) -> Iterator[Counted]:
         """A data set's last stage. It also runs the front end, so a worker sends back only tallies."""
         for number, task in tasks:
@@ -81,7 +100,7 @@ class _OutputCount:
     """One output's share of a task."""
 
     tally: Tally
-    piece: PieceWriter | None
+    codebook: int = 0
     width: int = 0
     whole: list[tuple[Utterance, FrameSums]] = field(default_factory=list)  # waiting to be added in one batch
     whole_values: int = 0
@@ -98,43 +117,75 @@ class TaskCounter:
         self._marked: dict[str, list[str]] = defaultdict(list)
         self._outputs: dict[str, _OutputCount] = {}
         self.problem: BadItem | None = None  # with the utterance under way
-        for name in self.reader.outputs:
+        self._frames = 0  # of the same, in all the front end's outputs
+        self._by_codebook = counting.by_codebook
+        folder = counting.pieces
+        self._pieces = {name: PieceWriter(folder / name) for name in self.reader.outputs} if folder else {}
+        for name in () if self._by_codebook else self.reader.outputs:
+            self._output(name)
+
+    def _output(self, name: str, codebook: int = 0) -> _OutputCount:
+        """Stored codes show only as they are read how many codebooks they have."""
+        if name not in self._outputs:
             tally = self._tally if name == UNNAMED else self._tally.outputs.setdefault(name, Tally())
-            tally.statistics = {kind: kind() for kind in counting.of_sums + counting.of_frames}
-            piece = PieceWriter(counting.pieces / name, task.key) if counting.pieces else None
-            self._outputs[name] = _OutputCount(tally, piece)
+            tally.statistics = {kind: kind() for kind in self.counting.of_sums + self.counting.of_frames}
+            self._outputs[name] = _OutputCount(tally, codebook)
+        return self._outputs[name]
 
     def add(self, name: str, frames: Array | None, sums: FrameSums | None) -> None:
         """A chunk's frames [frames, D], or the sums that a device took of them, or both."""
-        output, counting = self._outputs[name], self.counting
         count = len(frames) if frames is not None else sums.frames if sums else 0
         if self.problem or not count:
             return
-        output.frames += count
+        self._frames += count
         try:
-            if frames is not None:
-                frames = output.piece.write(frames) if output.piece else frames
-                if counting.of_sums and not sums:
-                    output.sums.add_frames(frames, counting.subsampled)
-            if sums:
-                output.sums.add(sums)
-            if frames is not None and counting.of_frames:
-                output.statistics = output.statistics or [kind() for kind in counting.of_frames]
-                for statistic in output.statistics:
-                    statistic.see(frames, counting.options)
+            if frames is not None and self._pieces:
+                frames, dumped = as_dumped(frames, self.counting.options.config, self.reader.codebook_sizes)
+                self._pieces[name].write(dumped)
+            for output in self._codebooks(frames) if self._by_codebook else [self._outputs[name]]:
+                output.frames += count
+                self._show(output, frames, sums)
         except BadItem as error:
             self.problem = error
+
+    def _codebooks(self, frames: Array | None) -> list[_OutputCount]:
+        assert frames is not None
+        if frames.shape[1] > _MOST_CODEBOOKS:
+            raise FeatstatsError(
+                f"{self.task.shard.name} holds codes of {frames.shape[1]:,} columns, so their last axis must be time. "
+                "Set the source's feature_axis to the axis of the codebooks."
+            )
+        return [self._output(f"{CODEBOOK}{number}", number) for number in range(frames.shape[1])]
+
+    def _show(self, output: _OutputCount, frames: Array | None, sums: FrameSums | None) -> None:
+        counting = self.counting
+        if sums:
+            output.sums.add(sums)
+        elif frames is not None and counting.of_sums:
+            own = frames[:, [output.codebook]] if self._by_codebook else frames
+            output.sums.add_frames(own, counting.subsampled)
+        if frames is not None and counting.of_frames:
+            output.statistics = output.statistics or counting.for_an_utterance(output.codebook)
+            for statistic in output.statistics:
+                statistic.see(frames, counting.options)
+
+    def _end_statistics(self, utterance: Utterance) -> None:
+        try:
+            if self.problem or not self._frames:
+                raise self.problem or NothingToCount(TOO_SHORT)
+            for statistic in (one for output in self._outputs.values() for one in output.statistics):
+                statistic.end_utterance(self.counting.options)
+        except BadItem as error:
+            self.reader.reject(utterance, error)
+        except ConfigError:
+            raise
+        except FeatstatsError as error:
+            raise FeatstatsError(f"{utterance.place}: {error}") from None
 
     def end_utterance(self, utterance: Utterance) -> None:
         outputs, self._progress = self._outputs, utterance.progress
         if not (utterance.skip or utterance.filtered_by):
-            try:
-                if self.problem or not any(output.frames for output in outputs.values()):
-                    raise self.problem or NothingToCount(TOO_SHORT)
-                for statistic in (one for output in outputs.values() for one in output.statistics):
-                    statistic.end_utterance(self.counting.options)
-            except BadItem as error:
-                self.reader.reject(utterance, error)
+            self._end_statistics(utterance)
         counts = not (utterance.skip or utterance.filtered_by)
         if not utterance.filtered_by and (utterance.planned_length or counts):
             self._tally.planned_utterances += 1
@@ -147,16 +198,17 @@ class TaskCounter:
             for label in _labels(utterance, self.reader):
                 self._marked[label].append(utterance.id)
             if UNNAMED not in outputs:
-                _count(self._tally, utterance, sum(output.frames for output in outputs.values()))
+                _count(self._tally, utterance, self._frames)
         for name, output in outputs.items():
             if counts and output.frames:
                 self._keep(output, utterance)
-            elif counts:
+            elif counts and not self._by_codebook:
                 output.tally.skips.append(Skip(utterance.id, utterance.place, f"no frame of {name} counts", "empty"))
-            if output.piece:
-                output.piece.end_utterance(utterance.position, keep=counts)
             output.frames, output.sums, output.statistics = 0, FrameSums(), []
+        for piece in self._pieces.values():
+            piece.end_utterance(utterance, keep=counts)
         self.problem = None
+        self._frames = 0
 
     def _keep(self, output: _OutputCount, utterance: Utterance) -> None:
         if self.counting.of_sums:
@@ -199,8 +251,8 @@ class TaskCounter:
         rows = self._take_rows()
         for output in self._outputs.values():
             output.tally.statistics = output.tally.statistics if output.tally.frames else {}
-            if output.piece:
-                output.piece.finish(end.content or "", keep=not end.lost)
+        for piece in self._pieces.values():
+            piece.finish(self.task.key, end.content or "", keep=not end.lost)
         for label, ids in self._marked.items():
             self._tally.marks.add(label, ids)
         tally = Tally(skips=_skips_of(self.task, end.lost)) if end.lost else self._tally

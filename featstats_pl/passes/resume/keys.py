@@ -27,6 +27,10 @@ def saved_progress_of(job: Job, prepared: PreparedData) -> Path:
         config.output.report or config.output.table,
         job.dumping,
     )
+    if tokens and tokens.size:
+        key = digest(key, tokens.size)
+    if job.dumping and config.dump.format == "text":  # which may hold one column alone
+        key = digest(key, "text", tokens and tokens.chosen_column)
     if prepared.centroids:
         key = digest(key, prepared.centroids.digest)
     folder = job.folder / PRIVATE / "progress" / f"{key}.{FORMAT_VERSION}"

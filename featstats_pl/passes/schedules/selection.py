@@ -8,7 +8,7 @@ import numpy as np
 
 from featstats_pl.base.arrays import Array, Int64
 from featstats_pl.data.task import Task
-from featstats_pl.passes.dump.shards import DumpLayout
+from featstats_pl.passes.dump.layout import DumpLayout
 from featstats_pl.sources.shard import Shard
 from featstats_pl.stats.mixture import Mixture, SourceSize
 
@@ -62,7 +62,7 @@ def of_dump_part(tasks: list[Task], layout: DumpLayout, part: Part) -> list[Task
     chosen = []
     for task in tasks:
         places = layout.places(task.shard)
-        positions: Int64 = np.arange(len(places)) if task.positions is None else task.positions
+        positions = layout.positions(task)
         inside = positions[(start <= places[positions]) & (places[positions] < stop)]
         if len(inside):
             chosen.append(Task(task.shard, inside))

@@ -13,10 +13,12 @@ from featstats_pl.data.content import LOST
 from featstats_pl.data.survey import Survey, survey
 from featstats_pl.data.task import Task
 from featstats_pl.data.verifying import digests_now
-from featstats_pl.io.staging import PRIVATE, writing_to
-from featstats_pl.output.formats.writers import Files
+from featstats_pl.io.staging import PRIVATE, Written, writing_to
 from featstats_pl.output.result import StoredResult
-from featstats_pl.passes.dump.shards import Dump, DumpLayout, refuse_strays
+from featstats_pl.passes.dump.formats import DUMP_FORMATS
+from featstats_pl.passes.dump.labels import DumpLabels
+from featstats_pl.passes.dump.layout import Boundaries, DumpLayout, refuse_strays
+from featstats_pl.passes.dump.shards import Dump
 from featstats_pl.passes.inputs import inputs_record
 from featstats_pl.passes.resume.keys import saved_progress_of
 from featstats_pl.passes.resume.row_store import RowStore
@@ -64,6 +66,7 @@ class WholeCorpus(Schedule):
         self._sample: dict[str, Any] | None = None
         self._survey: str | None = None  # a digest of what it found, on which the parts of a job must agree
         self._dump: Dump | None = None
+        self._boundaries: Boundaries | None = None
         if job.dumping and ranks.is_first:
             refuse_strays(job, self.prepared.reader.outputs)
         with writing_to(job.folder):  # for the digests, which the parts of a job share
@@ -85,7 +88,16 @@ class WholeCorpus(Schedule):
         ranks.require_same({"inputs": [task.key for task in self._tasks]})
         begun = [task for task in self._tasks if task.key in saved_keys]
         contents = dict(zip((task.key for task in begun), self._digests(begun, ranks), strict=True))
-        self._to_do, self._joins_dump = ranks.broadcast(self._restore(contents) if ranks.is_first else ([], False))
+        self._to_do = ranks.broadcast(self._restore(contents) if ranks.is_first else [])
+        self._labels = self._listed_labels()
+
+    def _listed_labels(self) -> DumpLabels | None:
+        if not (self._dump and self._dump.format.labelled):
+            return None
+        self.progress.begin("Listing labels", None)
+        labels = DumpLabels(self._dump.label_folder, self._tasks, self.prepared, self.ranks, self.workers)
+        self.progress.end()
+        return labels
 
     def _digests(self, tasks: list[Task], ranks: Ranks) -> list[str]:
         start_method = self.job.config.data.start_method
@@ -130,25 +142,29 @@ class WholeCorpus(Schedule):
         if not job.dumping:
             return of_part(tasks, part) if part else tasks
         layout = DumpLayout({shard: len(mask) for shard, mask in masks.items()}, job.dump_shards)
+        if DUMP_FORMATS[job.config.dump.format].labelled:
+            self._boundaries = Boundaries(layout, job)
+            keeps_them = self.ranks.is_first and not job.recompute
+            layout.starts = self.ranks.broadcast(self._boundaries.starts() if keeps_them else layout.starts)
+            self._survey = digest(self._survey, layout.starts)
         self._dump = Dump(layout, job, prepared, self._saved.folder)
         self.pieces = self._dump.pieces
         return of_dump_part(tasks, layout, part) if part else tasks
 
-    def _restore(self, contents: dict[str, str]) -> tuple[list[int], bool]:
-        """On rank 0. Returns (the numbers of the tasks still to do, whether a dump must be joined)."""
-        tasks, dump, totals = self._tasks, self._dump, self.totals
-        usable = [
-            task for task in tasks if task.key in contents and (not dump or dump.has_pieces(task, contents[task.key]))
-        ]
+    def _restore(self, contents: dict[str, str]) -> list[int]:
+        """On rank 0. Returns the numbers of the tasks still to do."""
+        tasks, totals = self._tasks, self.totals
+        usable = [task for task in tasks if task.key in contents]
+        with writing_to(self.job.folder):
+            usable = self._dump.take_stock(usable, contents) if self._dump else usable
         self._saved.restore(usable, contents, totals)
         covered = totals.contents
-        join = dump is not None and not dump.is_current(tasks, covered)
         if covered:
             done = f"{len(covered):,} of {len(tasks):,} shards ({counted(totals.utterances, 'utterance')})"
             log.info("Reused saved progress for %s. --recompute reads everything again.", done)
         elif self._saved.other_settings_exist() and not self.job.recompute:
             log.info("Saved progress is not reused: it is for another front end, other filters or other statistics.")
-        return [number for number, task in enumerate(tasks) if task.key not in covered], join
+        return [number for number, task in enumerate(tasks) if task.key not in covered]
 
     def rounds(self) -> Iterator[Round]:
         yield Round("Reading", [self._tasks[number] for number in self._to_do])
@@ -167,16 +183,19 @@ class WholeCorpus(Schedule):
         sampled = self.job.config.stats.max_utterances  # and so was checked by its survey
         self.prepared.check_exclusion(result.tally, all_seen=not result.part and not sampled)
 
-    def more_files(self, result: StoredResult) -> Files:
-        return self._dump.files(self._tasks, result.tally) if self._dump and self._joins_dump else {}
+    def more_files(self, result: StoredResult) -> dict[str, Written | None]:
+        with writing_to(self.job.folder):
+            return self._dump.join(self._tasks, result.tally.contents, self._labels) if self._dump else {}
 
     def published(self) -> None:
         self._journal.close()
         if not self._sample:
             self._saved.tidy(self._tasks, self.totals.contents)
-        if self._dump:
-            with writing_to(self.job.folder):
-                self._dump.finish(self._tasks, self.totals.contents)
+        with writing_to(self.job.folder):
+            if self._dump:
+                self._dump.finish()
+            if self._boundaries:
+                self._boundaries.save()
 
     def close(self) -> None:
         super().close()

@@ -14,6 +14,8 @@ from featstats_pl.sources.shard import first_field
 from featstats_pl.sources.stores.padding import padding_names
 from featstats_pl.sources.stores.sidecars import decoded
 
+DUMP_MARK = "featstats_dump"  # in the .json of a sample that `dump` wrote. Its value is the format version
+
 
 @dataclass(slots=True)
 class Labels:
@@ -60,6 +62,7 @@ def read_labels(name: str, size: int, load: Callable[[], Blob], mapping: RowMapp
     if isinstance(record, dict):
         roles = mapping.roles(tuple(record), False)
         kept = {*roles._replace(text=()).columns, *(padding_names(columns) if request.stored else ())}
+        kept |= {"id", DUMP_MARK} if DUMP_MARK in record else set()
         labels.row = {name: value if name in kept else None for name, value in record.items()}
         labels.text = first_field(record, roles.text)
     if labels.text and not request.wanted.any_text:

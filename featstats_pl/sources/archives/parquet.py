@@ -196,6 +196,10 @@ class ParquetShard(RowShard):
             cell_type = rows.schema.field(column).type
             inner = [part.name for part in cell_type] if arrow().types.is_struct(cell_type) else []
             roles = mapping.roles(tuple(dict.fromkeys(rows.schema.names + inner)), True)
+            if request.wanted.other_fields:  # which are labels, and no more audio or arrays
+                held = {field.name for field in rows.schema if _kind(str(field.type)) in ("bytes", "object")}
+                others = roles.labels.keys() - held - {column} - {"bytes", "array"}
+                roles = roles._replace(labels={name: one for name, one in roles.labels.items() if name in others})
             needed = {*roles.columns, *_RATE_FIELDS, *(padding_names(request.source.columns) if self.stored else ())}
             labels = [name for name in rows.schema.names if name in needed and name != column]
             has_segments = "segments" in rows.schema.names and roles.offset == ABSENT and not mapping.names_span

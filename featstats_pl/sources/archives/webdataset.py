@@ -19,7 +19,7 @@ from featstats_pl.io.stretches import CHANGED, cut, is_local_file, is_seekable_a
 from featstats_pl.io.tar import Member
 from featstats_pl.io.text import printable
 from featstats_pl.sources.archives.index import NOWHERE, ArchiveIndex, index_of
-from featstats_pl.sources.archives.labels import Labels, combined, read_labels
+from featstats_pl.sources.archives.labels import DUMP_MARK, Labels, combined, read_labels
 from featstats_pl.sources.archives.rows import HeldRow, RowShard
 from featstats_pl.sources.archives.samples import (
     SIDECAR_SUFFIXES,
@@ -111,6 +111,9 @@ def _row(member: _Payload, labels: Labels, mapping: RowMapping) -> HeldRow:
     if request.stored:
         entry.store = "array"
         entry.key = request.source.key
+    if request.stored and labels.row.get(DUMP_MARK):
+        entry.store = "dumped"
+        entry.id = str(labels.row.get("id", name))
     mapping.described(entry, labels.row, mapping.roles(tuple(labels.row), member.position == 0 and not labels.problem))
     entry.text = labels.text if request.wanted.any_text else None
     return HeldRow(entry, member.position, f"member {redact(member.name)}", member.progress)

@@ -51,6 +51,9 @@ def _labelled(entries: Iterator[Entry], folder: str, request: Request) -> Iterat
             raise ConfigError(f"The source's columns names {name}, but {folder or '.'} holds no such file.")
     texts = _SideFile(folder, named.get("text", "text"), checked=False)
     files = {name: f"utt2{name}" for name in (wanted.field, *wanted.fields) if name}
+    if wanted.other_fields:
+        others = (file for file in sorted(os.listdir(folder or ".")) if re.fullmatch(r"utt2(?!spk$)\w+", file))
+        files |= {file.removeprefix("utt2"): file for file in others}
     if "speaker" in files:
         files["speaker"] = named.get("speaker", "utt2spk")
     side_files = {name: _SideFile(folder, file) for name, file in files.items()}

@@ -15,6 +15,8 @@ from featstats_pl.sources.stores.lhotse_calls import objects_in, stripped
 from featstats_pl.sources.stores.members import ANY_SUFFIX
 
 _SHAR_CUTS = re.compile(r"cuts(\.\d+|)\.jsonl(\.gz)?")
+# They say where a cut's data is, or are read apart from its other fields.
+_STRUCTURE = {"recording", "features", "tracks", "supervisions", "custom", "type"}
 
 
 def objects(value: Any, name: str, path: str, line: int) -> list[Record]:
@@ -46,7 +48,12 @@ class Shar:
         self.tar = os.path.join(folder, f"{request.source.key or field}{match[1] if match else ''}.tar")
         self.exists = bool(match) and os.path.exists(self.tar)
         self.labels: dict[str, Record] = {}
-        for label in filter(None, (request.wanted.field, *request.wanted.fields) if match else ()):
+        wanted = [request.wanted.field, *request.wanted.fields]
+        if match and request.wanted.other_fields:
+            ending = f"{match[1]}.jsonl.gz"
+            others = (file.removesuffix(ending) for file in sorted(os.listdir(folder)) if file.endswith(ending))
+            wanted += [label for label in others if label != "cuts" and "." not in label]
+        for label in filter(None, wanted if match else ()):
             if match and os.path.exists(path := os.path.join(folder, f"{label}{match[1]}.jsonl.gz")):
                 for _, record in records(path):
                     self.labels.setdefault(str(record.pop("cut_id", "")), {}).update(record)
@@ -91,6 +98,8 @@ def labelled_cuts(manifest: str, request: Request, shar: Shar) -> Iterator[tuple
             entry.group = next((group for group in map(wanted.group_in, holders) if group is not None), None)
             found = (wanted.fields_in(holder) or {} for holder in reversed(holders))
             entry.fields = {name: value for fields in found for name, value in fields.items()}
+            for name in _STRUCTURE if wanted.other_fields else ():
+                entry.fields.pop(name, None)
         yield cut, entry
 
 

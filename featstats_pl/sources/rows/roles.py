@@ -150,5 +150,7 @@ def find_roles(names: Sequence[str], strict: bool, *, path: str, request: Reques
         _refuse_unread_spans(names, found, path, dialect)
     wanted = filter(None, (request.wanted.field, *request.wanted.fields))
     labels = {name: name if name in names else spelled.get(column_name(name), ABSENT) for name in wanted}
+    if request.wanted.other_fields:
+        labels |= {name: name for name in names if name not in found["audio"][:1]}
     first = (next(iter(found[role]), ABSENT) for role in Roles._fields[:6])
     return Roles._make([*first, tuple(found["text"]), tuple(found["speaker"]), labels])

@@ -64,6 +64,11 @@ def _npy(blob: Blob, entry: Entry, source: SourceConfig) -> StoredArray:
     return StoredArray(as_frames(load_npy(blob), source.feature_axis)[slice(*entry.key)], blob, is_frames=True)
 
 
+def _dumped(blob: Blob, entry: Entry, source: SourceConfig) -> StoredArray:
+    """A sample of our own shards has no padding, whatever fields came with it."""
+    return StoredArray(as_frames(load_npy(blob), source.feature_axis), blob, is_frames=True)
+
+
 def _values(_: None, entry: Entry, source: SourceConfig) -> StoredArray:
     if callable(entry.held):
         return StoredArray(entry.held())
@@ -86,6 +91,7 @@ STORES = {
     "samples": replace(_AUDIO, open=lambda file: Recording(file.entry.held())),
     "values": Store(lambda _: None, array=_values),
     "npy": Store(File.blob, array=_npy),
+    "dumped": Store(File.blob, array=_dumped),
     "safetensors": Store(
         lambda file: array_files.open_safetensors(file.blob()),
         array=lambda file, entry, source: file.choose(source.key and entry.key, source.columns),
