@@ -12,10 +12,11 @@ def as_dumped(frames: Array, config: Config, codebook_sizes: tuple[int, ...]) ->
     """(the frames to take statistics of, those to store). Integers stay integers, and the rest become float32."""
     if config.stats.tokens:
         frames = as_codes(frames)
+    dtype = "<f4"
     if codebook_sizes:
-        dtype = np.dtype("<i2" if max(codebook_sizes) <= 1 << 15 else "<i4")
-    else:
-        dtype = frames.dtype.newbyteorder("<") if frames.dtype.kind in "iu" else np.dtype("<f4")
+        dtype = "<i2" if max(codebook_sizes) <= 1 << 15 else "<i4"
+    elif frames.dtype.kind in "iu":
+        dtype = frames.dtype.newbyteorder("<").str
     with np.errstate(over="ignore"):
         frames = np.ascontiguousarray(frames, dtype)
     return frames, _ids(frames, config) if config.dump.format == "text" else frames
