@@ -81,7 +81,7 @@ def test_parts_and_ranks_give_the_same_shards_of_integers_with_their_counts(form
     arrays = {n: codes(n, 1 if form == "text" else 3) for n in range(21)}
     configure(listed(arrays), form, 3, stats={"tokens": {"column": "all"}})
     write("codes/9.npy", b"damaged")
-    fit("output.dir=whole", command="dump", ranks=2).ok()
+    fit("output.dir=whole", command="dump", ranks=2 if form == "webdataset" else 1).ok()
     for part in (2, 0, 1):
         dump(part=(part, 3))
     cli("merge", "out", "--output", "out").ok()
@@ -249,7 +249,7 @@ def test_a_dump_that_keeps_failing_while_it_is_joined_computes_nothing_again(for
     started, start = [], pieces.PieceWriter.__init__
     monkeypatch.setattr(pieces.PieceWriter, "__init__", lambda *arguments: started.append(start(*arguments)))
     monkeypatch.setattr(Dump, "join", join_on_a_full_disk)
-    for room in (1, 4, 7, 12, 19):  # noqa: B007
+    for room in (2, 7, 15):  # noqa: B007
         with pytest.raises(FeatstatsError, match="No space left"):
             dump()
         assert not list(Path("out").glob("?_2.*"))

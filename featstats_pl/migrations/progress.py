@@ -246,5 +246,5 @@ def carry_over(
                 file.write(task_record(own, upgraded_tally(record["tally"]), rows))
         if dump:
             _carry_dump(old, dump, kept, contents, [earlier.inputs()["v2"]["order"]])
-        if len(kept) == len(saved):
+        if len(kept) == len(saved) and not (old / "dumped.json").exists():  # which alone shows that shards are ours
             shutil.rmtree(old)

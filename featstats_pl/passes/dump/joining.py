@@ -20,7 +20,7 @@ _SPREAD = 4  # times as many lines as it holds
 _ROWS_AT_A_TIME = 4096
 
 
-class Lines(NamedTuple):
+class DumpLines(NamedTuple):
     """A job's entries for one output, in manifest order."""
 
     held: Array  # HELD [lines]
@@ -34,7 +34,7 @@ class Joiner:
     Only the pieces in `folder` are given up.
     """
 
-    def __init__(self, lines: Lines, spans: list[range], folder: Path) -> None:
+    def __init__(self, lines: DumpLines, spans: list[range], folder: Path) -> None:
         self._lines = lines
         self._folder = folder
         needed = np.concatenate([np.empty(0, np.int64), *(np.arange(span.start, span.stop) for span in spans)])

@@ -19,7 +19,7 @@ from featstats_pl.io.staging import PRIVATE, Written, replace_file
 from featstats_pl.passes.dump.file_digests import FileDigests
 from featstats_pl.passes.dump.formats import DUMP_FORMATS, Shape, ShardFile
 from featstats_pl.passes.dump.holdings import Holdings
-from featstats_pl.passes.dump.joining import Joiner, Lines
+from featstats_pl.passes.dump.joining import DumpLines, Joiner
 from featstats_pl.passes.dump.labels import LABEL, DumpLabels
 from featstats_pl.passes.dump.layout import DumpLayout, shard_stems
 from featstats_pl.passes.dump.pieces import (
@@ -116,9 +116,9 @@ class Dump:
         lines: Array = self.layout.places(task.shard)[self.layout.positions(task)] - self.first_place
         return lines
 
-    def _lines(self, output: str, tasks: list[Task], contents: Mapping[str, str]) -> Lines:
+    def _lines(self, output: str, tasks: list[Task], contents: Mapping[str, str]) -> DumpLines:
         holdings, count = self._holdings(output), self.shards[-1].span.stop
-        lines = Lines(np.zeros(count, HELD), np.full(count, NO_PIECE), holdings.pieces)
+        lines = DumpLines(np.zeros(count, HELD), np.full(count, NO_PIECE), holdings.pieces)
         for task in tasks:
             found = self._found(holdings, task, contents)
             if found is None:
@@ -127,7 +127,7 @@ class Dump:
             lines.held[own], lines.sources[own] = found
         return lines
 
-    def _label_table(self, tasks: list[Task], labels: DumpLabels, lines: Lines) -> Array:
+    def _label_table(self, tasks: list[Task], labels: DumpLabels, lines: DumpLines) -> Array:
         """LABEL [lines]."""
         table = np.zeros(len(lines.held), LABEL)
         for number, task in enumerate(tasks):
@@ -210,7 +210,7 @@ class Dump:
             held[column][held["frames"] > 0] = old[column]
         self.record(shard, held, state, notes["files"])
 
-    def _make_room(self, output: str, changed: list[OutputShard], lines: Lines) -> None:
+    def _make_room(self, output: str, changed: list[OutputShard], lines: DumpLines) -> None:
         """Outdated shards become pieces. So they are given up as the new ones grow, and never lie beside those."""
         folder = self.pieces / output
         for shard in (shard for shard in changed if shard in self._intact):
