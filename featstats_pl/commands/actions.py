@@ -30,6 +30,7 @@ from featstats_pl.output.folder.preset_formats import has_default_formats, misma
 from featstats_pl.output.folder.publish import add_files, checked_formats, export_files, publish, refuse_clashes
 from featstats_pl.output.folder.utterance_files import listed_findings
 from featstats_pl.output.formats.table import FORMATS
+from featstats_pl.output.formats.tokens import codebooks_in
 from featstats_pl.output.formats.writers import Files
 from featstats_pl.output.merge import merge_results
 from featstats_pl.output.reference import FOREIGN, load_statistics
@@ -173,6 +174,8 @@ def _report(arguments: Namespace, watchdog: Watchdog) -> Answer:
             findings[prefix] = found
             lines += finding_lines({prefix: found})
             lines += [*([pair.in_words()] if pair else []), f"Wrote {folder / prefix / REPORT_FILE}"]
+        if codebooks_in(whole.tally):
+            files |= report_files(whole, [])
         add_files(owner, files)
     log.info("%s", "\n".join(lines))
     shifts = comparison.record() if comparison else {}

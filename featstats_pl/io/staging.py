@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from featstats_pl.base.errors import FeatstatsError
 
@@ -123,11 +124,19 @@ def finish_interrupted(folder: Path) -> None:
                     make_way(name)
                     (folder / name).unlink()
         for number, name in enumerate(note["replace"]):
-            if (area / str(number)).exists():
+            source = area / note.get("taken", {}).get(name, str(number))
+            if source.exists() and not os.path.relpath(source, area.parent).startswith(".."):
                 with suppress(FileNotFoundError):
                     make_way(name)
-                    os.replace(area / str(number), folder / name)
+                    os.replace(source, folder / name)
         (area / "renames.json").unlink(missing_ok=True)
+
+
+class Written(NamedTuple):
+    """A private file that is whole and on disk."""
+
+    path: Path
+    sha256: str
 
 
 class Staging:
@@ -137,16 +146,23 @@ class Staging:
         self.folder = folder
         self.digests: dict[str, str] = {}  # of the files so far, by name
         self._area = folder / PRIVATE / "staging"
+        self._taken: dict[str, str] = {}
 
     def write(self, name: str, content: bytes | Iterable[bytes]) -> None:
         number = [*self.digests, name].index(name)
         self.digests[name] = _write(self._area / str(number), content)
+
+    def take(self, name: str, file: Written) -> None:
+        """It stays where it is until the renames, and so outlives a failure."""
+        self._taken[name] = os.path.relpath(file.path, self._area)
+        self.digests[name] = file.sha256
 
     def commit(self, remove: list[str], disposable: dict[str, str | None]) -> None:
         """Each file that is replaced or removed is kept under another name, unless `disposable` holds its `stamp`."""
         for name in self.digests:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         note = {"format_version": 3, "remove": remove, "replace": list(self.digests), "disposable": disposable}
+        note["taken"] = self._taken
         with renaming:
             replace_file(self._area / "renames.json", json.dumps(note).encode())
             finish_interrupted(self.folder)

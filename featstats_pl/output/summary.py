@@ -9,6 +9,7 @@ from featstats_pl.base.errors import counted, first_few
 from featstats_pl.output.findings import Finding
 from featstats_pl.output.folder.presentation import presentations
 from featstats_pl.output.folder.publish import Published
+from featstats_pl.output.formats.tokens import codebooks_in
 from featstats_pl.output.result import StoredResult
 from featstats_pl.stats import marks
 from featstats_pl.stats.tally import Tally
@@ -58,9 +59,10 @@ def frame_shares(result: StoredResult) -> dict[str, float]:
 
 def facts(result: StoredResult) -> dict[str, str]:
     tally, rows = result.tally, {}
+    of_front_end = tally.outputs and not codebooks_in(tally)  # codebooks are columns of the same frames
     hours = f"{duration_in_words(tally.seconds)}, " if tally.seconds else ""
     rows["Counted"] = f"{hours}{counted(tally.utterances, 'utterance')}"
-    rows["Counted"] += "" if tally.outputs else f", {_frames_in_words(tally)}"
+    rows["Counted"] += "" if of_front_end else f", {_frames_in_words(tally)}"
     if tally.moments and (result.frontend or {}).get("output") == "latents":
         rows["Latents"] = f"scaling_factor {result.scaling_factor:.6g}"
     if result.sample:
@@ -77,7 +79,7 @@ def facts(result: StoredResult) -> dict[str, str]:
     if result.settings.get("mixture") and (shares := frame_shares(result)):
         listed = first_few((f"{name} {share:.1%}" for name, share in shares.items()), 12)
         rows["Mixture"] = f"by {result.settings['mixture']['by']}; shares of the frames: {listed}"
-    if tally.outputs:
+    if of_front_end:
         rows["Outputs"] = "; ".join(f"{name}: {_frames_in_words(output)}" for name, output in tally.outputs.items())
     for presentation in presentations(result):
         rows |= presentation.facts(result)

@@ -74,6 +74,10 @@ def _of_folder(folder: str, stored: bool) -> set[str]:
     scripts = [script for script in ("wav.scp", "feats.scp") if script in children]
     if scripts:
         return {_TYPES[scripts[-1 if stored else 0]]}
+    if stored and "stats.json" in children:  # a dump, whose files of statistics must not pass for its data
+        for suffix, name in {"tar": "webdataset", "km": "table"}.items():
+            if any(re.fullmatch(rf".*\d_\d+\.{suffix}", child) for child in children):
+                return {name}
     lhotse = "lhotse_features" if stored else "lhotse"
     corpora = {
         "librispeech": "LibriSpeech" in names,

@@ -27,6 +27,7 @@ class NeededLabels:
     text_length: bool = False
     field: str | None = None  # to group by
     fields: tuple[str, ...] = ()  # for training's batches
+    other_fields: bool = False  # beside those, all that the manifest has
 
     @property
     def any_text(self) -> bool:
@@ -44,6 +45,7 @@ class NeededLabels:
         found = {
             name: _label(record, SPEAKER_FIELDS) if name == "speaker" else record.get(name) for name in self.fields
         }
+        found = {**record, **found} if self.other_fields else found
         return {name: value for name, value in found.items() if value is not None}
 
 

@@ -15,6 +15,7 @@ from featstats_pl.output.formats.writers import Refused
 from featstats_pl.output.result import STATS_FILE, holds_result
 
 FORMAT_VERSION = 3
+_OF_SHARDS = (".npy", ".len", ".km", ".tar")
 
 
 def read_record(folder: Path) -> dict[str, OwnedFile]:
@@ -76,7 +77,7 @@ class Ownership:
         if name in self.entries:
             yield self.entries[name]
         homes = list(path.parents)[:3]
-        if path.suffix in (".npy", ".len"):
+        if path.suffix in _OF_SHARDS:
             homes += [part for home in homes[:2] for part in home.glob("parts/*")]
         for home in homes:
             if entry := self.record_in(home).get(os.path.relpath(path, home)):
@@ -96,7 +97,7 @@ class Ownership:
 
     def is_input(self, name: str) -> bool:
         path = self.folder / name
-        places = [path, path.parent] if path.suffix in (".npy", ".len") else [path]  # a dump is given as its folder
+        places = [path, path.parent] if path.suffix in _OF_SHARDS else [path]  # a dump is given as its folder
         return path.exists() and any(_inode(place) in self._input_inodes for place in places)
 
     def present(self, role: str) -> set[str]:

@@ -2,14 +2,14 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from featstats_pl.base.errors import ConfigError, FeatstatsError, suggest
-from featstats_pl.io.staging import Staging, claimed, staged
+from featstats_pl.io.staging import Staging, Written, claimed, staged
 from featstats_pl.output.details import DETAILS_FILE, Details
 from featstats_pl.output.encoding import encode, encode_in_lines
 from featstats_pl.output.findings import Finding
@@ -19,6 +19,7 @@ from featstats_pl.output.folder.ownership import Ownership
 from featstats_pl.output.folder.presentation import presentations
 from featstats_pl.output.folder.utterance_files import listed_findings
 from featstats_pl.output.formats.table import BEYOND_MOMENTS, FORMATS, needs_count
+from featstats_pl.output.formats.tokens import codebooks_in
 from featstats_pl.output.formats.writers import Files, Refused
 from featstats_pl.output.result import STATS_FILE, StoredResult
 from featstats_pl.stats.tally import Tally
@@ -55,9 +56,10 @@ def _format_files(result: StoredResult, name: str) -> Files:
 
 
 def _stage_formats(staging: Staging, whole: StoredResult) -> None:
-    for prefix, result in whole.by_folder.items():
+    for prefix, result in {"": whole, **whole.by_folder}.items():
         for presentation in presentations(result):
             _stage(staging, presentation.files(result), prefix)
+    for prefix, result in whole.by_folder.items():
         for name in dict.fromkeys(name for name in result.formats if name not in BEYOND_MOMENTS):
             _stage(staging, _format_files(result, name), prefix)
 
@@ -101,6 +103,9 @@ def _stage_reports(
             found[prefix], lists = listed_findings(result, owner, prefix)
             _stage(staging, lists, prefix)
             _stage(staging, report(result, found[prefix]) if report else {}, prefix)
+    if report and codebooks_in(whole.tally):
+        with sparing_the_statistics():
+            _stage(staging, report(whole, []))
     return found
 
 
@@ -123,6 +128,8 @@ def _names(planned: StoredResult, outputs: Collection[str], report_file: str | N
     each = [*names, *filter(None, [report_file])]
     each += [name for one in presentations(replace(planned, tally=Tally())) for name in one.names(planned)]
     each += [file for name in planned.formats if name not in BEYOND_MOMENTS for file in FORMATS[name].files]
+    if report_file and (planned.settings.get("tokens") or {}).get("column") == "all":
+        names.append(report_file)
     return names + [os.path.join(output, name) for output in outputs or [""] for name in each]
 
 
@@ -150,7 +157,7 @@ def publish(
     folder: Path,
     *,
     report: Report | None = None,
-    shards: Files | None = None,
+    shards: Mapping[str, Written | None] | None = None,
     more: Files | None = None,
     inputs: Iterable[str] = (),
 ) -> Published:
@@ -175,7 +182,9 @@ def publish(
                 found = _stage_reports(staging, result, report, owner)
             if result.details:
                 staging.write(DETAILS_FILE, (block.encoded() for block in result.details.blocks()))
-            _stage(staging, shards)
+            for name, shard in shards.items():
+                if shard:
+                    staging.take(name, shard)
             _stage_result(staging, result)
             written = [name for name in staging.digests if name != DETAILS_FILE]
             owner.commit(staging, roles, outdates="")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from featstats_pl.cluster.ranks import Ranks
 from featstats_pl.data.prepared import PreparedData
 from featstats_pl.data.task import Task
+from featstats_pl.io.staging import Written
 from featstats_pl.output.formats.writers import Files
 from featstats_pl.output.result import StoredResult
 from featstats_pl.passes.job import Job
@@ -50,8 +51,8 @@ class Schedule(ABC):
     def complete(self, result: StoredResult) -> None:  # noqa: B027
         """On rank 0, after the all-reduce: add what only the schedule knows."""
 
-    def more_files(self, result: StoredResult) -> Files:
-        """Published together with the result. No later run removes them."""
+    def more_files(self, result: StoredResult) -> dict[str, Written | None]:
+        """Published together with the result. No later run removes them. None is a file that stays as it is."""
         return {}
 
     def format_files(self, result: StoredResult) -> Files:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.data.task import Task
-from featstats_pl.passes.dump.shards import refuse_strays
+from featstats_pl.passes.dump.layout import refuse_strays
 from featstats_pl.passes.schedules.base import Round, Schedule
 from featstats_pl.passes.schedules.own_loader import shard_of_loader
 from featstats_pl.sources.shard import Item, NeededLabels, Shard
