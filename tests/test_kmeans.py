@@ -52,13 +52,13 @@ def kmeans(*overrides, ranks=1):
 
 
 def test_more_frames_than_the_sample_holds_on_any_ranks_and_workers():
-    frames = blobs(80_000, offset=1000)
+    frames = blobs(24_000, offset=1000)
     configure(
         *(stored(f"f{n}", part, 3) for n, part in enumerate(np.split(frames, 4))), output={"formats": ["sklearn"]}
     )
     kmeans().ok()
     distances = squared_distances(frames, centroids_in())
-    peer = KMeans(20, n_init=3, random_state=0).fit(frames[:20_000].astype(np.float64))
+    peer = KMeans(20, n_init=3, random_state=0).fit(frames.astype(np.float64))
     assert distances.min(axis=1).sum() <= squared_distances(frames, peer.cluster_centers_).min(axis=1).sum()
     model = joblib.load("out/kmeans.bin")
     np.testing.assert_array_equal(model.cluster_centers_, centroids_in())

@@ -70,16 +70,20 @@ class Clustering(Schedule):
             clusters = Clusters(saved["centroids"], saved["spare"], int(saved["passes"]), bool(saved["finished"]))
             log.info("Reused the saved centroids, after %d passes. --recompute starts again.", clusters.passes)
         else:
-            clusters = yield from self._start()
-        while True:
-            if self.ranks.is_first:
-                self._saved.save_between_passes(asdict(clusters))
-            if clusters.finished:
-                break
-            clusters = yield from self._step(clusters)
+            clusters = self._agreed((yield from self._start()))
+        while not clusters.finished:
+            clusters = self._agreed((yield from self._step(clusters)))
         self.clusters = clusters
 
-    def _start(self) -> Generator[Round, None, Clusters]:
+    def _agreed(self, clusters: Clusters | None) -> Clusters:
+        """Rank 0's, which it saves."""
+        if self.ranks.is_first and clusters:
+            self._saved.save_between_passes(asdict(clusters))
+        first = self.ranks.broadcast(clusters)
+        assert first is not None
+        return first
+
+    def _start(self) -> Generator[Round, None, Clusters | None]:
         share = sample_size(self._count, len(self._moments.mean)) / self._moments.frames
         parts = self.ranks.gather((yield from self._pass(0, "Sampling frames", share)))
         clusters = None
@@ -92,9 +96,7 @@ class Clustering(Schedule):
             spare = sample.frames[: 4 * self._count].numpy().copy()
             clusters = Clusters(sample.centroids(self._count), spare, 0, not self.job.config.kmeans.max_passes)
             self.progress.end()
-        found = self.ranks.broadcast(clusters)
-        assert found is not None
-        return found
+        return clusters
 
     def _step(self, clusters: Clusters) -> Generator[Round, None, Clusters]:
         number = clusters.passes + 1
@@ -112,9 +114,7 @@ class Clustering(Schedule):
         settings = self.job.config.kmeans
         settled = counts.all() and (gain <= settings.tolerance * error or np.array_equal(after, before))
         log.info("k-means, pass %d: the mean squared distance fell by %.3g to %.6g.", number, gain, error)
-        return self.ranks.broadcast(
-            Clusters(after, clusters.spare, number, bool(settled or number >= settings.max_passes))
-        )
+        return Clusters(after, clusters.spare, number, bool(settled or number >= settings.max_passes))
 
     @property
     def _units(self) -> Float64:

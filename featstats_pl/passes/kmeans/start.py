@@ -20,7 +20,7 @@ _MOST_ROUNDS_OF_MOVES = 8
 
 def sample_size(clusters: int, width: int) -> int:
     """In frames: 256 for each cluster if they fit, and never under 32."""
-    return max(32 * clusters, min(_SAMPLE_VALUES // width, max(256 * clusters, 1 << 16)))
+    return max(32 * clusters, min(_SAMPLE_VALUES // width, max(256 * clusters, 1 << 14)))
 
 
 class _Fit(NamedTuple):
