@@ -13,6 +13,7 @@ from featstats_pl.output.encoding import decode, encode
 from featstats_pl.stats.covariance import Covariance
 from featstats_pl.stats.device_sums import BatchSums
 from featstats_pl.stats.mean_and_variance import Groups, MeanAndVariance
+from featstats_pl.stats.min_and_max import MinAndMax
 from featstats_pl.stats.profile import Profile
 from featstats_pl.stats.statistic import Options, SummedBatch
 from featstats_pl.stats.sums import FrameSums
@@ -64,7 +65,7 @@ def merged_at_random(utterances, generator):
 
 
 def test_the_next_test_knows_every_statistic():
-    assert set(STATISTICS) == {MeanAndVariance, Groups, Profile, Covariance, TokenCounts, UtteranceRows}
+    assert set(STATISTICS) == {MeanAndVariance, MinAndMax, Groups, Profile, Covariance, TokenCounts, UtteranceRows}
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -71,6 +71,9 @@ def _write(path: Path, content: bytes | Iterable[bytes]) -> str:
 
 def replace_file(path: Path, content: bytes | Iterable[bytes]) -> None:
     """Readers see the old file or the new one, whole. For private files: it asks nobody whose the old one is."""
+    with suppress(OSError):
+        if isinstance(content, bytes) and path.stat().st_size == len(content) and path.read_bytes() == content:
+            return
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{uuid.uuid4().hex}.new")
     try:
@@ -141,6 +144,10 @@ class Staging:
     def write(self, name: str, content: bytes | Iterable[bytes]) -> None:
         number = [*self.digests, name].index(name)
         self.digests[name] = _write(self._area / str(number), content)
+
+    def leave(self, name: str) -> None:
+        """The file there has the staged bytes already, and so keeps its time."""
+        (self._area / str(list(self.digests).index(name))).unlink()
 
     def commit(self, remove: list[str], disposable: dict[str, str | None]) -> None:
         """Each file that is replaced or removed is kept under another name, unless `disposable` holds its `stamp`."""

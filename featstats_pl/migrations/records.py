@@ -1,9 +1,12 @@
 """Results, tallies and loader states of format versions 1 and 2, as today's records."""
 
+import base64
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from featstats_pl.base.redaction.secrets import without_secrets
 from featstats_pl.stats.guards import exclusion_match
@@ -17,13 +20,23 @@ def time_written(path: Path) -> list[int]:
     return [status.st_mtime_ns, status.st_ctime_ns]
 
 
+def _upgraded_covariance(old: dict[str, Any]) -> dict[str, Any]:
+    upper = np.frombuffer(base64.b64decode(old["products"]), "<f8") / old["count"]
+    return {"frames": round(old["count"]), "mean": old["centre"], "var": upper}
+
+
 def upgraded_tally(tally: dict[str, Any]) -> dict[str, Any]:
     """What was counted stands in for training's plan, which these versions did not follow."""
     marks = dict(tally.get("marks", {}))
     if excluded := marks.get(EXCLUDED):
         marks[EXCLUDED] = {**excluded, "examples": [exclusion_match(name, "", 0, "") for name in excluded["examples"]]}
+    histogram = (tally.get("profile") or {}).get("histogram", {})  # only a run with a report kept the range
     return {
         **tally,
+        "min": histogram.get("low"),
+        "max": histogram.get("high"),
+        "covariance": tally.get("covariance") and _upgraded_covariance(tally["covariance"]),
+        "outputs": {name: upgraded_tally(one) for name, one in tally.get("outputs", {}).items()},
         "marks": marks,
         "planned_utterances": tally.get("utterances", 1),  # version 1 did not count a source's
         "planned_length": tally.get("seconds") or tally["frames"],

@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -56,6 +57,19 @@ def read_block(file: IO[bytes]) -> Block | None:
         return None
 
 
+def _of_corpus(block: Block, corpus: int) -> Block:
+    if "container" not in block.head:
+        return block
+    return Block({**block.head, "container": [corpus, *block.head["container"]]}, block.body)
+
+
+def _sort_key(block: Block) -> tuple[Any, ...]:
+    head = block.head
+    if head["kind"] == "rows":
+        return 0, head["output"], head["container"], block.values["order"][:1].tolist()
+    return 1, head["output"], head["id"]
+
+
 def _repeated(hashes: list[Array]) -> set[int]:
     ordered = np.sort(np.concatenate(hashes))
     return set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
@@ -68,13 +82,27 @@ class Details:
     def joined(self, other: "Details", corpus: int) -> "Details":
         return Details(self.files + tuple((path, corpus) for path, _ in other.files))
 
-    def blocks(self, kind: str | None = None, output: str | None = None) -> Iterator[Block]:
-        for path, corpus in self.files:
+    def _located(self) -> Iterator[tuple[Block, int, int]]:
+        """Each with the number of its file, and its offset there."""
+        for number, (path, corpus) in enumerate(self.files):
             with open(path, "rb") as file:
-                while block := read_block(file):
-                    if kind is None or (block.head["kind"], block.head["output"]) == (kind, output or ""):
-                        container = [corpus, *block.head["container"]] if "container" in block.head else None
-                        yield Block({**block.head, "container": container}, block.body) if container else block
+                while (offset := file.tell()) >= 0 and (block := read_block(file)):
+                    yield _of_corpus(block, corpus), number, offset
+
+    def blocks(self, kind: str, output: str | None) -> Iterator[Block]:
+        wanted = kind, output or ""
+        return (block for block, _, _ in self._located() if (block.head["kind"], block.head["output"]) == wanted)
+
+    def blocks_in_order(self) -> Iterator[Block]:
+        """All of them, in an order that does not depend on which rank or worker finished first."""
+        places = sorted((_sort_key(block), number, offset) for block, number, offset in self._located())
+        for number, of_file in groupby(places, key=lambda place: place[1]):
+            path, corpus = self.files[number]
+            with open(path, "rb") as file:
+                for _, _, offset in of_file:
+                    file.seek(offset)
+                    if block := read_block(file):
+                        yield _of_corpus(block, corpus)
 
     def count(self, output: str | None) -> int:
         return sum(block.head["count"] for block in self.blocks("rows", output))

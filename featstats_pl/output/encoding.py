@@ -12,6 +12,8 @@ from featstats_pl.stats.moments import Moments
 def _plain(value: Any) -> Any:
     if isinstance(value, Moments):
         return value.record()
+    if isinstance(value, float):  # orjson takes no subclass of it
+        return float(value)
     return value.tolist() if isinstance(value, np.ndarray) else str(value)
 
 

@@ -11,7 +11,7 @@ from featstats_pl.base.errors import FeatstatsError, first_few
 from featstats_pl.output.details import Details
 from featstats_pl.output.encoding import encode
 from featstats_pl.output.identity import frontend_differences, resampled_nothing, token_differences
-from featstats_pl.output.result import STATS_FILE, StoredResult
+from featstats_pl.output.result import STATS_FILE, StoredResult, time_published
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +26,7 @@ def _result_folders(folder: Path) -> list[Path]:
     whole = folder / STATS_FILE
     if not parts and (folder / PARTS).is_dir() and not whole.exists():
         raise FeatstatsError(f"No part has finished in {folder / PARTS}.")
-    if (
-        parts
-        and whole.exists()
-        and all(whole.stat().st_mtime_ns > (one / STATS_FILE).stat().st_mtime_ns for one in parts)
-    ):
+    if parts and whole.exists() and time_published(folder) > max(map(time_published, parts)):
         result = StoredResult.load(folder)
         if result.command != "merge" or not _of_one_corpus(result, StoredResult.load(parts[0])):
             log.info("%s: using its %s, which is newer than its parts.", folder, STATS_FILE)
@@ -91,7 +87,7 @@ class _CorpusParts:
             if ours.get(key) != theirs.get(key):
                 raise FeatstatsError(f"{self.folder} and {folder} {problem}. Run them again.")
         for own, other in zip(_containers(self.result), _containers(result), strict=True):
-            own["read"] += other["read"]
+            own["read"] = sorted(own["read"] + other["read"], key=lambda task: (task[0], task[1] or []))
         self.parts[index] = folder
         self.absorb(result)
 

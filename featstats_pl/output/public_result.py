@@ -18,8 +18,8 @@ class Result(StoredResult):
         (18, (80,), dtype('float64'))
         >>> result.save("for-wenet", ["wenet"])
 
-    Public are `mean`, `var`, `std`, `covariance`, `frames`, `utterances`, `groups`, `outputs`, `frontend`, `load`
-    and `save`.
+    Public are `mean`, `var`, `std`, `min`, `max`, `covariance`, `frames`, `utterances`, `groups`, `outputs`,
+    `frontend`, `load` and `save`.
     """
 
     def save(self, folder: str | os.PathLike[str], formats: Sequence[str] = ("caiman",)) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,14 @@ from featstats_pl.io.staging import PRIVATE, finish_interrupted
 from featstats_pl.output.details import DETAILS_FILE, Details
 from featstats_pl.output.encoding import decode
 from featstats_pl.stats.covariance import Covariance
+from featstats_pl.stats.min_and_max import MinAndMax
 from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.tally import Tally
 
 FORMAT_VERSION = 3
 STATS_FILE = "stats.json"
+_PUBLISHED = f"{PRIVATE}/published"
+_FIRST_KEYS = ("utterances", "frames", "skipped", "filtered", "seconds", "mean", "var", "min", "max")
 
 
 def holds_result(folder: Path) -> bool:
@@ -35,6 +39,18 @@ def holds_result(folder: Path) -> bool:
     except (ValueError, RecursionError):
         return (folder / PRIVATE).is_dir()
     return False
+
+
+def note_published(folder: Path) -> None:
+    """On an empty folder, since a run that changes nothing leaves the times of all files alone."""
+    with suppress(FileNotFoundError):
+        (folder / _PUBLISHED).rmdir()
+    (folder / _PUBLISHED).mkdir()
+
+
+def time_published(folder: Path) -> int:
+    """When a run last ended with the result that is there, in nanoseconds."""
+    return max(path.stat().st_mtime_ns for path in (folder / STATS_FILE, folder / _PUBLISHED) if path.exists())
 
 
 @dataclass(eq=False, repr=False)
@@ -90,6 +106,26 @@ class StoredResult:
         """float64 [D]."""
         return self.moments.std
 
+    def _bounds(self) -> tuple[Float64, Float64]:
+        _ = self.moments  # raises for named outputs and for token counts
+        found = self.tally.get(MinAndMax)
+        if not (found and found.bounds):
+            raise FeatstatsError(
+                "The minimum and maximum are not known: these statistics come, wholly or in part, from an earlier "
+                "release or from another toolkit. Run fit with --recompute."
+            )
+        return found.bounds
+
+    @property
+    def min(self) -> Float64:
+        """Each bin's least value in any counted frame, float64 [D]."""
+        return self._bounds()[0]
+
+    @property
+    def max(self) -> Float64:
+        """Each bin's greatest value in any counted frame, float64 [D]."""
+        return self._bounds()[1]
+
     @property
     def covariance(self) -> Float64:
         """Of the population, float64 [D, D]."""
@@ -140,7 +176,7 @@ class StoredResult:
 
     def record(self) -> dict[str, Any]:
         counted = self.tally.record()
-        first = {key: counted.pop(key) for key in list(counted)[: list(counted).index("var") + 1]}
+        first = {key: counted.pop(key) for key in _FIRST_KEYS}
         return {
             "format_version": FORMAT_VERSION,
             **first,

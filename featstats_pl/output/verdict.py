@@ -53,6 +53,7 @@ def _check_not_empty(result: StoredResult) -> None:
 
 
 def finalise(result: StoredResult) -> None:
+    result.tally.settle()
     check_losses(_losses(result), result.settings.get("max_bad_share"))
     _check_exclusion(result)
     _check_not_empty(result)

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
-
 from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.statistic import Options, Statistic, SummedBatch, Weighable
 
@@ -15,27 +13,26 @@ if TYPE_CHECKING:
 @dataclass(eq=False)
 class MeanAndVariance(Weighable):
     moments: Moments | None = None
-    when_absent: ClassVar[dict[str, Any]] = {"mean": None, "var": None}
+    when_absent: ClassVar[dict[str, Any]] = {"mean": None, "var": None, "sums": None}
 
     @classmethod
     def is_chosen(cls, config: "Config") -> bool:
         return config.stats.of_values
 
     def update(self, batch: SummedBatch, options: Options) -> None:
-        self.merge(MeanAndVariance(Moments.pooled(batch.frames, batch.rows[:, 0], batch.rows[:, 1])))
+        self.merge(MeanAndVariance(Moments.summed(batch.frames, batch.rows[:, 0], batch.variances)))
 
     def merge(self, other: "MeanAndVariance") -> None:
         if other.moments:
-            self.moments = Moments.of_parts([self.moments, other.moments]) if self.moments else other.moments
+            self.moments = other.moments.merged(self.moments)
 
     @classmethod
     def weighted(cls, parts: list[tuple["MeanAndVariance", float]], frames: int) -> "MeanAndVariance":
-        rows = [(one.count * times, one.mean, one.m2 * times) for part, times in parts if (one := part.moments)]
-        pooled = Moments.pooled(*map(np.array, zip(*rows, strict=True)))
-        return cls(Moments(frames, pooled.mean, pooled.var * frames))
+        return cls(Moments.weighted([(part.moments, times) for part, times in parts if part.moments], frames))
 
     def record(self) -> dict[str, Any]:
-        return {"mean": self.moments.mean, "var": self.moments.var} if self.moments else self.when_absent
+        own = self.moments.record(readable=True) if self.moments else {}
+        return {key: own.get(key) for key in self.when_absent}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "MeanAndVariance | None":
@@ -58,12 +55,20 @@ class Groups(Statistic):
         for row, utterance in enumerate(batch.utterances):
             if utterance.group is not None:
                 members.setdefault(utterance.group, []).append(row)
-        frames, rows = batch.frames, batch.rows
-        self.merge(Groups({name: Moments.pooled(frames[at], rows[at, 0], rows[at, 1]) for name, at in members.items()}))
+        frames, means, variances = batch.frames, batch.rows[:, 0], batch.variances
+        for name, rows in members.items():
+            if len(rows) == 1:  # common in shuffled data. Its floats are exact, and smaller than sums
+                moments = Moments.of(int(frames[rows[0]]), (means[rows[0]].copy(), variances[rows[0]].copy()))
+            else:
+                moments = Moments.summed(frames[rows], means[rows], variances[rows])
+            self.by_name[name] = moments.merged(self.by_name.get(name))
 
     def merge(self, other: "Groups") -> None:
         for name, moments in other.by_name.items():
-            self.by_name[name] = Moments.of_parts([self.by_name[name], moments]) if name in self.by_name else moments
+            self.by_name[name] = moments.merged(self.by_name.get(name))
+
+    def settle(self) -> None:
+        self.by_name = {name: self.by_name.pop(name).without_sums() for name in sorted(self.by_name)}
 
     def record(self) -> dict[str, Any]:
         return {"groups": dict(sorted(self.by_name.items()))}

@@ -29,7 +29,7 @@ def _outermost(candidates: list[Extreme]) -> list[Extreme]:
 def _histogram(batch: SummedBatch) -> Histogram:
     from featstats_pl.kernels.sums import count_cells, for_kernels  # opening a result needs no Numba
 
-    low, high = batch.rows[:, 2].min(axis=0), batch.rows[:, 3].max(axis=0)
+    low, high = batch.bounds
     (width, first), counts = grid(low, high), np.zeros((len(low), CELLS), np.int64)
     for stride in {one.stride for one in batch.sums}:
         sampled = [frames for one in batch.sums if one.stride == stride for frames in one.sampled]
@@ -55,21 +55,20 @@ class Profile(Statistic):
     def update(self, batch: SummedBatch, options: Options) -> None:
         ids, rows = [utterance.id for utterance in batch.utterances], measures(batch, options.axis)
         traits = np.stack([rows[trait] for trait in TRAITS], axis=1)
-        ends = [{*order[:EXTREMES], *order[-EXTREMES:]} for order in traits.argsort(axis=0).T.tolist()]
         more = Profile(
             Counter(np.floor(STEPS_PER_OCTAVE * np.log2(batch.frames)).astype(int).tolist()),
             int(rows["flat_frames"].sum()),
-            [[(float(traits[row, trait]), ids[row]) for row in end] for trait, end in enumerate(ends)],
+            [_outermost(list(zip(values, ids, strict=True))) for values in traits.T.tolist()],
         )
         more.histogram = _histogram(batch)
-        more.traits = Moments.pooled(np.ones(len(ids), np.int64), traits, np.zeros_like(traits))
+        more.traits = Moments.summed(np.ones(len(ids), np.int64), traits, np.zeros_like(traits))
         self.merge(more)
         for label, chosen in ((marks.SILENT, is_silent(rows)), (marks.NARROWBAND, rows["narrowband"])):
             batch.marks.add(label, [ids[row] for row in np.flatnonzero(chosen)])
 
     def merge(self, other: "Profile") -> None:
         self.histogram = self.histogram.merged(other.histogram) if self.lengths else other.histogram
-        self.traits = Moments.of_parts([self.traits, other.traits]) if self.lengths else other.traits
+        self.traits = other.traits.merged(self.traits if self.lengths else None)
         self.lengths.update(other.lengths)
         self.flat_frames += other.flat_frames
         self.extremes = [_outermost(ours + theirs) for ours, theirs in zip(self.extremes, other.extremes, strict=True)]

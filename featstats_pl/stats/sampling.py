@@ -6,6 +6,7 @@ units (Taylor linearisation), so correlation inside a unit is paid for in full.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
 
@@ -18,6 +19,15 @@ FIRST_CLIPS, FIRST_ARCHIVES = 256, 24  # units in a stratum's first round
 FEWEST_USEFUL_UNITS = 16  # that gave frames; below this the spread says too little
 _FEWEST_FIRST_ROUNDS, _FEWEST_SHARE = 16, 0.04
 _MOST_GROWTH, _LEAST_GROWTH, _MOST_IN_A_ROUND = 4.0, 1.1, 20_000
+
+
+@dataclass(frozen=True)
+class UnevenUnit:
+    """As `Moments`, but each bin has a count of its own, which may be zero. All are [D]."""
+
+    count: Float64
+    mean: Float64
+    m2: Float64
 
 
 @dataclass(frozen=True)
@@ -92,8 +102,8 @@ class Sampler:
             rounds.append(order[done : stratum.drawn])
         return rounds
 
-    def record(self, stratum: Stratum, units: list[Moments]) -> None:
-        """Units that gave no frame are left out here; they count as zeros. A unit's count may be one for each bin."""
+    def record(self, stratum: Stratum, units: Sequence[Moments | UnevenUnit]) -> None:
+        """Units that gave no frame are left out here; they count as zeros."""
         if not units:
             return
         means = np.array([unit.mean for unit in units])

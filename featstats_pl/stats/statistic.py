@@ -35,9 +35,19 @@ class SummedBatch:
     marks: "Marks"  # takes the ids of those that a statistic finds something in
     measures: list[Array] = field(default_factory=list)  # kept by `utterances.measures`, which two statistics call
 
+    @property
+    def variances(self) -> Float64:
+        """[N, D]."""
+        return self.rows[:, 1] / self.frames[:, None]
+
+    @property
+    def bounds(self) -> tuple[Float64, Float64]:
+        """(minimum, maximum), each [D]. Adding zero turns -0.0 into 0.0, or the order would choose between them."""
+        return self.rows[:, 2].min(axis=0) + 0.0, self.rows[:, 3].max(axis=0) + 0.0
+
 
 class Statistic(ABC):
-    """Made empty. Merging gives the same in any order and grouping, which is what ranks, parts and resuming rely on.
+    """Made empty. Merging gives the same bits in any order and grouping, which ranks, parts and resuming rely on.
 
     Most are updated from a `SummedBatch`. One that `needs_frames` is made afresh for each utterance, shown its frames,
     and merged once the utterance is known to be whole.
@@ -62,6 +72,9 @@ class Statistic(ABC):
     @abstractmethod
     def merge(self, other: Self) -> None:
         """Leaves `other` as it is, and shares nothing with it that later changes."""
+
+    def settle(self) -> None:  # noqa: B027
+        """The result is whole: put things in a fixed order, and drop what is large and served only exact merging."""
 
     @abstractmethod
     def record(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 from featstats_pl.base.errors import FeatstatsError
+from featstats_pl.stats.exact import ExactTotal
 from featstats_pl.stats.marks import FILTERED, RESAMPLED, Marks
 from featstats_pl.stats.mean_and_variance import Groups, MeanAndVariance
 from featstats_pl.stats.moments import Moments
@@ -13,13 +14,14 @@ from featstats_pl.stats.table import STATISTICS
 from featstats_pl.stats.utterance import Skip
 
 Kind = TypeVar("Kind", bound=Statistic)
+_NOTHING = ExactTotal()
 
 
 @dataclass(eq=False)
 class Tally:
     utterances: int = 0
     frames: int = 0  # with named outputs, of all of them
-    seconds: float = 0.0  # of audio; 0 for stored features without durations
+    seconds: float = _NOTHING  # of audio; 0 for stored features without durations
     example_place: str = ""  # of one utterance, to name when widths differ
     skips: list[Skip] = field(default_factory=list)
     marks: Marks = field(default_factory=Marks)
@@ -28,7 +30,7 @@ class Tally:
     outputs: dict[str, "Tally"] = field(default_factory=dict)  # the statistics of a front end with named outputs
     # What training's plan holds, which sets a mixture's shares. It has the items that fail only in decoding too.
     planned_utterances: int = 0
-    planned_length: float = 0.0  # as `reader.known_length` gives it
+    planned_length: float = _NOTHING  # as `reader.known_length` gives it
     contents: dict[str, str] = field(default_factory=dict)  # the digests of the tasks that it is of, by their keys
 
     def get(self, kind: type[Kind]) -> Kind | None:
@@ -63,7 +65,7 @@ class Tally:
     def merge(self, other: "Tally", source: str | None = None) -> None:
         """With a `source`, `other` also counts for that. Saved tallies have none: names change as a pattern grows."""
         if self.moments and other.moments:
-            check_widths((len(self.moments.mean), self.example_place), (len(other.moments.mean), other.example_place))
+            check_widths((self.moments.width, self.example_place), (other.moments.width, other.example_place))
         if other.frames:  # a statistic of only some utterances would mislead
             kinds = [kind for kind in other.statistics if kind in self.statistics or not self.frames]
             self.statistics = {kind: self.statistics[kind] if self.frames else kind() for kind in kinds}
@@ -92,6 +94,13 @@ class Tally:
         part.marks.add(RESAMPLED, [], self.marks.count(RESAMPLED))
         return part
 
+    def settle(self) -> None:
+        """Once it is whole. Nothing that is made from it may depend on the order in which the work was done."""
+        self.skips.sort(key=_skip_order)
+        self.sources = dict(sorted(self.sources.items()))
+        for part in (*self.statistics.values(), *self.sources.values(), *self.outputs.values()):
+            part.settle()
+
     def weigh(self, times_seen: Mapping[str, float]) -> None:
         """Give the `Weighable` statistics of a mixture whose sources' frames each count so many times."""
         for tally in self.by_output.values():
@@ -115,17 +124,18 @@ class Tally:
             "frames": self.frames,
             "skipped": len(self.skips),
             "filtered": self.filtered,
-            "seconds": self.seconds,
+            "seconds": float(self.seconds),
         }
         for kind in STATISTICS:
             record |= self.statistics[kind].record() if kind in self.statistics else kind.when_absent
         return record | {
             "planned_utterances": self.planned_utterances,
-            "planned_length": self.planned_length,
+            "planned_length": float(self.planned_length),
+            "rounded_off": [getattr(total, "rounded_off", 0.0) for total in (self.seconds, self.planned_length)],
             "witness": self.example_place,
             "marks": self.marks.record(),
-            "skips": [skip._asdict() for skip in sorted(self.skips, key=lambda skip: skip[:3])],
-            "sources": {name: part._short_record() for name, part in self.sources.items()},
+            "skips": [skip._asdict() for skip in sorted(self.skips, key=_skip_order)],
+            "sources": {name: part._short_record() for name, part in sorted(self.sources.items())},
             "outputs": {name: part.record() for name, part in self.outputs.items()},
         }
 
@@ -139,10 +149,11 @@ class Tally:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Tally":
         """A source's record holds only what it has."""
+        of_seconds, of_length = map(float, record.get("rounded_off", (0, 0)))
         return cls(
             record.get("utterances", 0),
             record["frames"],
-            record.get("seconds", 0.0),
+            ExactTotal(record.get("seconds", 0.0), of_seconds),
             record.get("witness", ""),
             [Skip(**skip) for skip in record.get("skips", ())],
             Marks.from_record(record.get("marks", {})),
@@ -150,8 +161,12 @@ class Tally:
             sources={name: cls.from_record(one) for name, one in record.get("sources", {}).items()},
             outputs={name: cls.from_record(one) for name, one in record.get("outputs", {}).items()},
             planned_utterances=record.get("planned_utterances", 0),
-            planned_length=record.get("planned_length", 0.0),
+            planned_length=ExactTotal(record.get("planned_length", 0.0), of_length),
         )
+
+
+def _skip_order(skip: Skip) -> tuple[str, ...]:
+    return skip.id, skip.place, skip.reason, skip.source
 
 
 def check_widths(first: tuple[int, str], second: tuple[int, str]) -> None:

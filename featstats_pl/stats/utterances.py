@@ -39,17 +39,17 @@ def _bandwidths(loud: Float64, axis: dict[str, Any], rows: Array) -> None:
     hz = np.array(axis["hz"])
     below, above = ((hz >= low) & (hz <= high) for low, high in (BELOW_EDGE_HZ, ABOVE_EDGE_HZ))
     if below.any():
-        floor = loud[:, below].mean(axis=1) - NARROWBAND_DROP_DB / axis["decibels"]
+        floor = loud.compress(below, axis=1).mean(axis=1) - NARROWBAND_DROP_DB / axis["decibels"]
         rows["bandwidth"] = np.where(loud >= floor[:, None], hz, 0).max(axis=1)
         if above.any():
-            rows["narrowband"] = loud[:, above].mean(axis=1) < floor
+            rows["narrowband"] = loud.compress(above, axis=1).mean(axis=1) < floor
 
 
 def measures(batch: SummedBatch, axis: dict[str, Any] | None) -> Array:
     """ROW [N], without their order."""
     if batch.measures:
         return batch.measures[0]
-    means, deviations, width = batch.rows[:, 0], np.sqrt(batch.rows[:, 1] / batch.frames[:, None]), batch.rows.shape[2]
+    means, deviations, width = batch.rows[:, 0], np.sqrt(batch.variances), batch.rows.shape[2]
     rows, facts = np.zeros(len(means), ROW), [utterance.facts for utterance in batch.utterances]
     rows["position"], rows["frames"] = [utterance.position for utterance in batch.utterances], batch.frames
     rows["seconds"] = [utterance.seconds or np.nan for utterance in batch.utterances]

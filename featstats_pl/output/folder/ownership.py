@@ -82,13 +82,18 @@ class Ownership:
             if entry := self.record_in(home).get(os.path.relpath(path, home)):
                 yield entry
 
-    def is_unchanged(self, name: str, *more_digests: str) -> bool:
-        """Whether the file there is the very one that we wrote."""
+    def _digest(self, name: str) -> str | None:
+        """Of the file there, if it is a plain one."""
         path = self.folder / name
-        digests = {*more_digests, *(entry.digest for entry in self._entries_of(name))} - {None}
+        return None if path.is_symlink() or not path.is_file() else _sha256(path)
+
+    def is_unchanged(self, name: str, digest: str | None = None) -> bool:
+        """Whether the file there is the very one that we wrote. `digest` is its own, if that is known."""
+        path = self.folder / name
+        digests = {entry.digest for entry in self._entries_of(name)} - {None}
         if not digests or path.is_symlink() or not path.is_file():
             return False
-        return stamp(path) in digests or _sha256(path) in digests
+        return stamp(path) in digests or (digest or _sha256(path)) in digests
 
     @cached_property
     def _input_inodes(self) -> set[tuple[int, int] | None]:
@@ -134,7 +139,12 @@ class Ownership:
         self._refuse_immovable(written)
         entries = {name: OwnedFile(digest, (roles or {}).get(name)) for name, digest in written.items()}
         stamps = {name: stamp(self.folder / name) for name in (*written, *self.entries)}
-        disposable = [name for name in written if not is_private(name) and self.is_unchanged(name, written[name])]
+        disposable = []
+        for name in written:
+            if (digest := self._digest(name)) == written[name]:
+                staging.leave(name)
+            elif not is_private(name) and self.is_unchanged(name, digest):
+                disposable.append(name)
         remove = list(self._absorbed)
         for name, entry in self.entries.items():
             if name in written or stamps[name] is None:
@@ -155,6 +165,8 @@ class Ownership:
                 entries[name] = entry
         files = {name: entries[name]._asdict() for name in sorted(entries)}
         staging.write(RECORD, json.dumps({"format_version": FORMAT_VERSION, "files": files}, indent=1).encode())
+        if self._digest(RECORD) == staging.digests[RECORD]:
+            staging.leave(RECORD)
         staging.commit(remove, {name: stamps[name] for name in disposable})
         for emptied in sorted({parent for name in remove for parent in list(Path(name).parents)[:-1]}, reverse=True):
             with suppress(OSError):

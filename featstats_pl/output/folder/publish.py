@@ -20,7 +20,7 @@ from featstats_pl.output.folder.presentation import presentations
 from featstats_pl.output.folder.utterance_files import listed_findings
 from featstats_pl.output.formats.table import FORMATS, needs_count
 from featstats_pl.output.formats.writers import Files, Refused
-from featstats_pl.output.result import STATS_FILE, StoredResult
+from featstats_pl.output.result import STATS_FILE, StoredResult, note_published
 from featstats_pl.stats.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -172,11 +172,12 @@ def publish(
                     _stage_result(staging, output, f"{name}/")
                 found = _stage_reports(staging, result, report, owner)
             if result.details:
-                staging.write(DETAILS_FILE, (block.encoded() for block in result.details.blocks()))
+                staging.write(DETAILS_FILE, (block.encoded() for block in result.details.blocks_in_order()))
             _stage(staging, shards)
             _stage_result(staging, result)
             written = [name for name in staging.digests if name != DETAILS_FILE]
             owner.commit(staging, roles, outdates="")
+            note_published(folder)
     except Refused as refusal:
         _keep_refused(result, owner)
         kept = folder / REFUSED

@@ -18,7 +18,7 @@ from featstats_pl.sources.shard import Shard
 from featstats_pl.stats.marks import Marks
 from featstats_pl.stats.mixture import times_seen_in
 from featstats_pl.stats.moments import Moments
-from featstats_pl.stats.sampling import FIRST_ARCHIVES, FIRST_CLIPS, Estimate, Sampler, Stratum
+from featstats_pl.stats.sampling import FIRST_ARCHIVES, FIRST_CLIPS, Estimate, Sampler, Stratum, UnevenUnit
 from featstats_pl.stats.tally import Tally, check_widths
 
 CHECK_CONFIDENCE = 0.999
@@ -63,7 +63,7 @@ class DrawnUnit(NamedTuple):
 
     @classmethod
     def of(cls, tally: Tally) -> "DrawnUnit":
-        moments = {name: found for name, output in tally.by_output.items() if (found := output.moments)}
+        moments = {name: one.moments.without_sums() for name, one in tally.by_output.items() if one.moments}
         return cls(replace(tally, statistics={}, outputs={}, skips=[], marks=Marks()), moments)
 
 
@@ -77,18 +77,19 @@ class Estimator:
     def record(self, units: dict[Stratum, list[DrawnUnit]]) -> None:
         for unit in (unit for found in units.values() for unit in found):
             for name, moments in unit.moments.items():
-                found = len(moments.mean), unit.counts.example_place
+                found = moments.width, unit.counts.example_place
                 check_widths(self._widths.setdefault(name, found), found)
         if units and (unseen := set(self._outputs) - set(self._widths)):
             raise FeatstatsError(f"The sample holds no frame of the output {min(unseen)}. Read all of the data.")
         for stratum, of_stratum in units.items():
             self.sampler.record(stratum, [self._side_by_side(unit) for unit in of_stratum])
 
-    def _side_by_side(self, unit: DrawnUnit) -> Moments:
-        nothing = {name: np.zeros(self._widths[name][0]) for name in self._outputs}
-        parts = [unit.moments.get(name) or Moments(0, zeros, zeros) for name, zeros in nothing.items()]
-        columns = zip(*((np.full(len(one.mean), one.count), one.mean, one.m2) for one in parts), strict=True)
-        return Moments(*map(np.concatenate, columns))  # type: ignore[arg-type]
+    def _side_by_side(self, unit: DrawnUnit) -> UnevenUnit:
+        parts = []
+        for name in self._outputs:
+            one, zeros = unit.moments.get(name), np.zeros(self._widths[name][0])
+            parts.append((zeros + one.count, one.mean, one.m2) if one else (zeros, zeros, zeros))
+        return UnevenUnit(*map(np.concatenate, zip(*parts, strict=True)))
 
     def estimates(self) -> dict[str, Estimate]:
         """By output. Empty while too little is known."""
