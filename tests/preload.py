@@ -15,6 +15,7 @@ from featstats_pl.config.load import load_config
 from featstats_pl.frontends.build import build_frontend
 from featstats_pl.io.blob import Blob
 from featstats_pl.kernels.sums import count_cells, for_kernels
+from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.sums import FrameSums
 
 for name in ("commands.actions", "passes.fit", "passes.check", "output.report.charts"):
@@ -28,3 +29,5 @@ for container, rate in (("FLAC", 16000), ("WAV", 8000)):
 for values in (np.zeros((1, 1), np.float32), np.zeros((1, 1))):
     FrameSums().add_frames(values, subsampled=True)
     count_cells(for_kernels(values), 1, np.ones(1), np.zeros(1), np.zeros((1, 2), np.int64))
+moments = Moments(1, np.zeros(1), np.zeros(1))
+moments.merged(moments)

@@ -26,12 +26,13 @@ TOKENS = SimpleNamespace(column=0, tokenizer=None)
 OPTIONS = Options(SimpleNamespace(stats=SimpleNamespace(tokens=TOKENS), data=SimpleNamespace(sources=[])), None)
 
 
-def tally_of(utterances, generator):
+def tally_of(utterances):
     """With every statistic of the table. `utterances` are by number."""
     tally, sums = Tally(len(utterances), sum(map(len, utterances.values()))), []
     tally.statistics = {kind: kind() for kind in STATISTICS}
-    for values in utterances.values():
-        blocks = np.split(values, np.unique(generator.integers(1, len(values), 3)) if len(values) > 1 else [])
+    for number, values in utterances.items():
+        cuts = np.random.default_rng(number).integers(1, len(values), 3) if len(values) > 1 else np.empty(0, int)
+        blocks = np.split(values, np.unique(cuts))
         sums.append(FrameSums())
         for block in blocks:
             sums[-1].add_frames(block, subsampled=True)
@@ -55,7 +56,7 @@ def merged_at_random(utterances, generator):
     """In random groups and order, with some going through the saved form."""
     order = generator.permutation(len(utterances))
     groups = [group for group in np.split(order, np.sort(generator.integers(0, len(order), 6))) if len(group)]
-    tallies = [tally_of({n: utterances[n] for n in group}, generator) for group in groups]
+    tallies = [tally_of({n: utterances[n] for n in group}) for group in groups]
     tallies.append(Tally())
     while len(tallies) > 1:
         taken = tallies.pop(generator.integers(len(tallies)))
