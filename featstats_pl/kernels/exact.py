@@ -1,7 +1,7 @@
 """Sums without rounding.
 
-A number is a column of signed digits in base 2^32, the least first. Digit k counts units of 2^(32 (lowest + k)), and lies
-in [-2^31, 2^31). So each number can be written in only one way.
+A number is a column of signed digits in base 2^32, the least first. Digit k counts units of 2^(32 (lowest + k)),
+and lies in [-2^31, 2^31). So each number can be written in only one way.
 """
 
 import math
@@ -11,6 +11,7 @@ import numpy as np
 from featstats_pl.base.arrays import Array, Float64
 from featstats_pl.kernels.jit import compiled, inner
 
+MOST_ROWS = 1 << 19  # whose digits float64 still adds exactly
 _BLOCK = 256  # columns, whose terms stay in the CPU's cache
 
 
@@ -26,6 +27,16 @@ def _product(first: float, second: float) -> tuple[float, float]:
     product = first * second
     error = first_high * second_high - product + first_high * second_low + first_low * second_high
     return product, error + first_low * second_low
+
+
+@inner
+def _take_digits(terms: Float64, unit: float, sums: Float64) -> None:
+    """Moves each term's whole units into its sum."""
+    per_unit = 1 / unit
+    for at in range(len(terms)):
+        digit = np.rint(terms[at] * per_unit)
+        terms[at] -= digit * unit
+        sums[at] += digit
 
 
 @compiled
@@ -44,8 +55,8 @@ def magnitudes(values: Float64) -> tuple[float, float]:
 def sum_products(counts: Float64, left: Float64, right: Float64, extra: Float64, lowest: int, out: Array) -> None:
     """Fill the digits out [L, M] with the sum over rows of counts [N] * (left * right + extra), each [N, M]."""
     places, columns = out.shape
-    terms = np.empty((6, _BLOCK))
-    sums = np.empty((places, _BLOCK), np.int64)
+    terms = np.empty(6 * _BLOCK)  # flat, with fixed offsets, which lets the loops be vectorised
+    sums = np.empty((places, _BLOCK))  # whole numbers
     for start in range(0, columns, _BLOCK):
         size = min(_BLOCK, columns - start)
         sums.fill(0)
@@ -54,30 +65,24 @@ def sum_products(counts: Float64, left: Float64, right: Float64, extra: Float64,
             lefts, rights, extras = left[row, start:], right[row, start:], extra[row, start:]
             for at in range(size):
                 high, low = _product(lefts[at], rights[at])
-                terms[0, at], terms[1, at] = _product(count, high)
-                terms[2, at], terms[3, at] = _product(count, low)
-                terms[4, at], terms[5, at] = _product(count, extras[at])
+                terms[at], terms[at + _BLOCK] = _product(count, high)
+                terms[at + 2 * _BLOCK], terms[at + 3 * _BLOCK] = _product(count, low)
+                terms[at + 4 * _BLOCK], terms[at + 5 * _BLOCK] = _product(count, extras[at])
             for place in range(places - 1, -1, -1):
                 unit = math.ldexp(1.0, 32 * (lowest + place))
-                per_unit = 1 / unit
-                for at in range(size):
-                    total = 0.0
-                    for term in range(6):
-                        digit = np.rint(terms[term, at] * per_unit)
-                        terms[term, at] -= digit * unit
-                        total += digit
-                    sums[place, at] += np.int64(total)
+                for term in range(6):
+                    _take_digits(terms[term * _BLOCK : term * _BLOCK + size], unit, sums[place])
         for at in range(size):
             carry = 0
             for place in range(places):
-                value = sums[place, at] + carry
+                value = int(sums[place, at]) + carry
                 carry = (value + (1 << 31)) >> 32
                 out[place, start + at] = value - (carry << 32)
 
 
 @compiled
 def add(first: Array, first_place: int, second: Array, second_place: int, out: Array) -> tuple[int, int]:
-    """Fill the digits `out` with the sum of two that start at these places in it. Returns the places that are in use."""
+    """Fill the digits `out` with the sum of two that start at these places in it. Returns the range of places in use."""
     places, columns = out.shape
     values = np.zeros(columns, np.int64)
     start, stop = places, 0

@@ -16,7 +16,7 @@ from featstats_pl.stats.statistic import Options, Weighable
 if TYPE_CHECKING:
     from featstats_pl.config.schema import Config
 
-WIDEST = 1024  # a matrix is saved for every shard, and the exact sums of this one take about 15 MB
+WIDEST = 1024  # a matrix is saved for every shard, and the exact sums of this one take over 10 MB
 
 
 class Comoments(Moments):
@@ -58,7 +58,7 @@ class Covariance(Weighable):
         distances -= offset
         with one_blas_thread():
             products = distances.T @ distances
-        upper = products[Comoments.pairs(len(offset))]
+        upper = np.concatenate([row[number:] for number, row in enumerate(products)])  # faster than by `pairs`
         self.merge(Covariance(Comoments(len(frames), frames[0] + offset, upper)))
 
     def merge(self, other: "Covariance") -> None:

@@ -15,7 +15,6 @@ _DIGIT_BITS = 32
 _MANTISSA_BITS = 53
 _LOWEST_PLACE = -31  # 2^-992. Each term loses what lies below, where float64 itself gives out
 _LARGEST = 1e280
-_TOTAL_BITS = 64  # after the point
 
 
 def _read_only(values: Array) -> Float64:
@@ -45,8 +44,9 @@ class ExactSums:
     @classmethod
     def of_products(cls, counts: Array, left: Float64, right: Float64, extra: Float64) -> "ExactSums":
         """The sum over rows of counts [N] * (left * right + extra), each [N, size]."""
-        from featstats_pl.kernels.exact import magnitudes, sum_products  # opening a result needs no Numba
+        from featstats_pl.kernels.exact import MOST_ROWS, magnitudes, sum_products  # a result opens without Numba
 
+        assert len(counts) <= MOST_ROWS
         factors = [_read_only(one) for one in (left, right, extra)]
         least, greatest = zip(*map(magnitudes, factors), strict=True)
         bound = (greatest[0] * greatest[1] + greatest[2]) * float(counts.sum())
@@ -116,12 +116,12 @@ class ExactTotal(float):
         return total
 
     def __add__(self, other: float) -> "ExactTotal":
-        """Exact for totals below 2^42. Each term loses what lies below 2^-64."""
-        if not abs(float(self) + float(other)) < _LARGEST:  # as a manifest may claim
-            return ExactTotal(float(self) + float(other))
+        """Exact while the total is under 2^52 times its least term: 3 million years, with terms of 20 ms."""
+        plain = float(self) + float(other)
+        if not abs(plain) < _LARGEST:  # as a manifest may claim
+            return ExactTotal(plain)
         terms = (self, self.rounded_off, other, getattr(other, "rounded_off", 0.0))
-        units = sum([int(math.ldexp(term, _TOTAL_BITS)) for term in terms])
-        rounded = float(units)
-        return ExactTotal(math.ldexp(rounded, -_TOTAL_BITS), math.ldexp(units - int(rounded), -_TOTAL_BITS))
+        rounded = math.fsum(terms)
+        return ExactTotal(rounded, math.fsum((*terms, -rounded)))
 
     __radd__ = __add__

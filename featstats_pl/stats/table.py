@@ -8,4 +8,12 @@ from featstats_pl.stats.statistic import Statistic
 from featstats_pl.stats.tokens import TokenCounts
 from featstats_pl.stats.utterances import UtteranceRows
 
-STATISTICS: tuple[type[Statistic], ...] = (MeanAndVariance, MinAndMax, Profile, TokenCounts, Covariance, Groups, UtteranceRows)
+STATISTICS: tuple[type[Statistic], ...] = (
+    MeanAndVariance,
+    MinAndMax,
+    Profile,
+    TokenCounts,
+    Covariance,
+    Groups,
+    UtteranceRows,
+)
