@@ -1,5 +1,6 @@
 """No bit of a result depends on how the work was split, and a run rewrites only the files that it changes."""
 
+import base64
 import json
 import os
 import shutil
@@ -104,9 +105,9 @@ def write_corpus(generator):
         members += [(f"t{number}.wav", encoded(clip, "WAV", 22050))]
         members += [(f"t{number}.json", json.dumps({"speaker": f"s{generator.integers(5)}"}).encode())]
     write("clips.tar", tar_bytes(members))
-    write("long.flac", encoded(long_speech(19)))
-    write("data/wav.scp", "long long.flac\n")
-    starts = np.sort(generator.uniform(15.7, 16.3, 12))
+    write("long.wav", encoded(long_speech(19), "WAV"))
+    write("data/wav.scp", "long long.wav\n")
+    starts = [0, *np.sort(generator.uniform(15.7, 16.3, 11))]  # across the end of the decoder's first block
     write("data/segments", "".join(f"k{n:02} long {at:.3f} {at + 0.7:.3f}\n" for n, at in enumerate(starts)))
     write("data/utt2spk", "".join(f"k{n:02} s{generator.integers(3, 9)}\n" for n in range(12)))
 
@@ -206,3 +207,10 @@ def test_an_earlier_result_gives_its_range_only_if_it_kept_one():
         assert result.record()["min"] is None
         with pytest.raises(FeatstatsError, match="--recompute"):
             _ = result.max
+
+
+def test_an_earlier_covariance_opens():
+    products = base64.b64encode(np.array([8, 2, 12], "<f8").tobytes()).decode()
+    covariance = {"count": 4, "centre": [1.0, 2.0], "products": products}
+    write("old/stats.json", json.dumps({**stats(TESTS / "data/format-2"), "covariance": covariance}))
+    assert Result.load("old").covariance.tolist() == [[2, 0.5], [0.5, 3]]

@@ -82,7 +82,7 @@ def sum_products(counts: Float64, left: Float64, right: Float64, extra: Float64,
 
 @compiled
 def add(first: Array, first_place: int, second: Array, second_place: int, out: Array) -> tuple[int, int]:
-    """Fill the digits `out` with the sum of two that start at these places in it. Returns the range of places in use."""
+    """Fill the digits `out` with the sum of two that start at these places in it. Returns the range that is in use."""
     places, columns = out.shape
     values = np.zeros(columns, np.int64)
     start, stop = places, 0

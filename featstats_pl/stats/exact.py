@@ -47,7 +47,7 @@ class ExactSums:
         from featstats_pl.kernels.exact import MOST_ROWS, magnitudes, sum_products  # a result opens without Numba
 
         assert len(counts) <= MOST_ROWS
-        factors = [_read_only(one) for one in (left, right, extra)]
+        factors = _read_only(left), _read_only(right), _read_only(extra)
         least, greatest = zip(*map(magnitudes, factors), strict=True)
         bound = (greatest[0] * greatest[1] + greatest[2]) * float(counts.sum())
         if not bound < _LARGEST:

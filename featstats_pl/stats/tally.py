@@ -98,7 +98,9 @@ class Tally:
         """Once it is whole. Nothing that is made from it may depend on the order in which the work was done."""
         self.skips.sort(key=_skip_order)
         self.sources = dict(sorted(self.sources.items()))
-        for part in (*self.statistics.values(), *self.sources.values(), *self.outputs.values()):
+        for statistic in self.statistics.values():
+            statistic.settle()
+        for part in (*self.sources.values(), *self.outputs.values()):
             part.settle()
 
     def weigh(self, times_seen: Mapping[str, float]) -> None:
