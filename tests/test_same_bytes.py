@@ -100,7 +100,7 @@ def run(*more, ranks=1, command="fit", threads=1):
 def write_corpus(generator):
     """An archive that is read in stretches, and overlapping segments of one recording, at an awkward rate."""
     members = []
-    for number in range(14):
+    for number in range(8):  # so that the parts of a dump divide the recording
         clip = speech(number)[: generator.integers(3000, 9000)]
         members += [(f"t{number}.wav", encoded(clip, "WAV", 22050))]
         members += [(f"t{number}.json", json.dumps({"speaker": f"s{generator.integers(5)}"}).encode())]

@@ -17,7 +17,7 @@ from featstats_pl.stats.tally import Tally, check_widths
 _GROUPS_IN_A_MESSAGE = 1000
 
 
-class _Layout(NamedTuple):
+class _RowPart(NamedTuple):
     """Of one output's moments, in a rank's row."""
 
     output: int
@@ -32,7 +32,7 @@ def _summed_moments(outputs: list[Tally], ranks: Ranks, all_reduce: AllReduce) -
     own = {number: moments for number, output in enumerate(outputs) if (moments := output.moments)}
     sums = {number: moments.sums for number, moments in own.items()}
     layout = [
-        _Layout(
+        _RowPart(
             number,
             own[number].count,
             own[number].width,
