@@ -3,9 +3,10 @@
 from collections import deque
 from collections.abc import Iterator
 
-from featstats_pl.audio.stream import Audio
+from featstats_pl.audio.stream import BLOCK_SAMPLES, Audio
 from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import BadItem
+from featstats_pl.base.streams import reblocked
 
 # Segment times are rounded, and some run a little past the end. Kaldi's extract-segments allows as much.
 OVERSHOOT_SECONDS = 0.5
@@ -31,7 +32,12 @@ class Recording:
         if length is not None:
             self._check_inside(start, stop, length)
             length = max(0, (length if stop is None else min(stop, length)) - start)
-        return Audio(self.audio.sample_rate, length, lambda: self._segment_blocks(start, stop, next_start))
+        # Cut from the segment's own start, or its sums' last bits would depend on where decoding began.
+        return Audio(
+            self.audio.sample_rate,
+            length,
+            lambda: reblocked(self._segment_blocks(start, stop, next_start), BLOCK_SAMPLES),
+        )
 
     def _check_inside(self, start: int, stop: int | None, length: int) -> None:
         rate, end = self.audio.sample_rate, start if stop is None else stop

@@ -5,6 +5,7 @@ import logging
 import torch
 
 from featstats_pl.base.errors import first_few
+from featstats_pl.base.threads import one_torch_thread
 from featstats_pl.config.frontend import EncoderOptions, FrontEndOptions, ModuleOptions
 from featstats_pl.frontends.base import FrontEnd
 from featstats_pl.frontends.encoders import load_encoder
@@ -14,6 +15,7 @@ from featstats_pl.frontends.user_module import UserModule
 log = logging.getLogger(__name__)
 
 
+@one_torch_thread()  # folding a weight norm, or a probe, rounds differently on more
 def build_frontend(options: FrontEndOptions, module: torch.nn.Module | None = None) -> FrontEnd:
     """With `ModuleOptions`, a ready `module` takes the place of building one. It is copied, and left as it was."""
     if isinstance(options, EncoderOptions):

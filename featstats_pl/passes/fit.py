@@ -11,9 +11,11 @@ from lightning.pytorch import Trainer
 from featstats_pl.base.documents import as_document
 from featstats_pl.base.imports import user_object
 from featstats_pl.base.signals import ending_signals
+from featstats_pl.base.threads import ask_mkl_for_the_same_bits
 from featstats_pl.cluster.launch import quiet_lightning, ranks_started, trainer_for
 from featstats_pl.cluster.layout import RankLayout, resolve_layout, started_by
 from featstats_pl.cluster.ranks import Ranks, joined_ranks, place_in_group
+from featstats_pl.config.frontend import EncoderOptions
 from featstats_pl.config.load import ConfigLike, load_config
 from featstats_pl.data.prepared import PreparedData
 from featstats_pl.output.public_result import Result
@@ -60,6 +62,8 @@ def run_job(
     prepared: PreparedData | None = None,
     on_joined: Callable[[Ranks], None] = lambda ranks: None,
 ) -> StatsModule:
+    if isinstance(job.config.frontend, EncoderOptions):
+        ask_mkl_for_the_same_bits()
     prepared = prepared or PreparedData(job.config)
     module = StatsModule(prepared)
     module.job = job

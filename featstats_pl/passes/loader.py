@@ -3,12 +3,13 @@
 import heapq
 import math
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 
 import numpy as np
 import torch
 
 from featstats_pl.base.errors import FeatstatsError, first_few
+from featstats_pl.base.threads import one_torch_thread
 from featstats_pl.data.task import Task
 from featstats_pl.data.workers import LastStage, SharedTasks, SpeechDataset, run_in_workers
 from featstats_pl.passes.counting.device_frontend import DeviceFrontEnd
@@ -74,7 +75,9 @@ class StatsLoader:
             self.workers = self.schedule.workers if this.shared else 0
             self._finished = []
             progress.begin(this.label, sum(task.weight for task in this.tasks) * (1 if this.shared else ranks.size))
-            yield from self._from_workers(min(self.workers, len(mine)))
+            as_a_worker = this.shared and not self.workers and not self.frontend
+            with one_torch_thread() if as_a_worker else nullcontext():
+                yield from self._from_workers(min(self.workers, len(mine)))
             self._check_counted_once(this, [mine[number] for number in self._finished])
             progress.end()
         self._ended = True

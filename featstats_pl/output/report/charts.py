@@ -15,8 +15,9 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from featstats_pl.base.arrays import Array, Float64
 from featstats_pl.output.result import StoredResult
 from featstats_pl.stats.histogram import Histogram
+from featstats_pl.stats.min_and_max import MinAndMax
 from featstats_pl.stats.moments import Moments
-from featstats_pl.stats.profile import STEPS_PER_OCTAVE, Profile
+from featstats_pl.stats.profile import STEPS_PER_OCTAVE
 
 COLOURS = ("#1f6fb2", "#d9730d", "#2a9d6f", "#c23b4b", "#7d5bb5", "#8a6246", "#d062b0", "#6b7280")
 _STYLE = {
@@ -80,9 +81,9 @@ def _band(axes: Axes, result: StoredResult, colour: str, name: str) -> None:
 def moments(result: StoredResult, other: StoredResult | None) -> Axes:
     axes = _over_bins(result, "Value")
     _band(axes, result, COLOURS[0], "")
-    if profile := result.tally.get(Profile):
-        axes.plot(profile.histogram.high, color=COLOURS[-1], linewidth=0.8, linestyle=":", label="range")
-        axes.plot(profile.histogram.low, color=COLOURS[-1], linewidth=0.8, linestyle=":")
+    if result.tally.get(MinAndMax):
+        axes.plot(result.max, color=COLOURS[-1], linewidth=0.8, linestyle=":", label="min and max")
+        axes.plot(result.min, color=COLOURS[-1], linewidth=0.8, linestyle=":")
     if other:
         _band(axes, other, COLOURS[1], "other ")
     _legend(axes)

@@ -15,6 +15,7 @@ from featstats_pl.output.report.shift import Shift
 from featstats_pl.output.result import StoredResult
 from featstats_pl.output.summary import facts, frame_shares, skip_counts
 from featstats_pl.stats.marks import EXAMPLES, FILTERED
+from featstats_pl.stats.min_and_max import MinAndMax
 from featstats_pl.stats.moments import Moments
 from featstats_pl.stats.profile import Profile
 from featstats_pl.stats.tokens import TokenCounts
@@ -55,7 +56,10 @@ def _by_part(
 
 def _of_moments(result: StoredResult, shift: Shift | None, charts: Any) -> Iterator[PageSection]:
     tally = result.tally
-    yield PageSection("Mean, deviation and range", chart=charts.moments(result, shift and shift.other))
+    note = ""
+    if tally.get(MinAndMax):
+        note = f"The minimum of all bins is {result.min.min():.6g}, and the maximum {result.max.max():.6g}."
+    yield PageSection("Mean, deviation and range", note, charts.moments(result, shift and shift.other))
     if shift:
         yield PageSection("Shift", shift.in_words(), charts.shift(result, shift.means, shift.ratios))
     if result.sample and "mean_error" in result.sample:

@@ -212,7 +212,7 @@ def _count(tally: Tally, utterance: Utterance, frames: int) -> None:
     tally.utterances += 1
     tally.frames += frames
     tally.seconds += utterance.seconds
-    tally.example_place = tally.example_place or utterance.place
+    tally.example_place = min(tally.example_place or utterance.place, utterance.place)
 
 
 def _skips_of(task: Task, lost: Skip) -> list[Skip]:
