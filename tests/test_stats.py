@@ -13,6 +13,7 @@ from featstats_pl.output.encoding import decode, encode
 from featstats_pl.stats.covariance import Covariance
 from featstats_pl.stats.device_sums import BatchSums
 from featstats_pl.stats.mean_and_variance import Groups, MeanAndVariance
+from featstats_pl.stats.min_and_max import MinAndMax
 from featstats_pl.stats.profile import Profile
 from featstats_pl.stats.statistic import Options, SummedBatch
 from featstats_pl.stats.sums import FrameSums
@@ -25,12 +26,13 @@ TOKENS = SimpleNamespace(column=0, tokenizer=None)
 OPTIONS = Options(SimpleNamespace(stats=SimpleNamespace(tokens=TOKENS), data=SimpleNamespace(sources=[])), None)
 
 
-def tally_of(utterances, generator):
+def tally_of(utterances):
     """With every statistic of the table. `utterances` are by number."""
     tally, sums = Tally(len(utterances), sum(map(len, utterances.values()))), []
     tally.statistics = {kind: kind() for kind in STATISTICS}
-    for values in utterances.values():
-        blocks = np.split(values, np.unique(generator.integers(1, len(values), 3)) if len(values) > 1 else [])
+    for number, values in utterances.items():
+        cuts = np.random.default_rng(number).integers(1, len(values), 3) if len(values) > 1 else np.empty(0, int)
+        blocks = np.split(values, np.unique(cuts))
         sums.append(FrameSums())
         for block in blocks:
             sums[-1].add_frames(block, subsampled=True)
@@ -54,7 +56,7 @@ def merged_at_random(utterances, generator):
     """In random groups and order, with some going through the saved form."""
     order = generator.permutation(len(utterances))
     groups = [group for group in np.split(order, np.sort(generator.integers(0, len(order), 6))) if len(group)]
-    tallies = [tally_of({n: utterances[n] for n in group}, generator) for group in groups]
+    tallies = [tally_of({n: utterances[n] for n in group}) for group in groups]
     tallies.append(Tally())
     while len(tallies) > 1:
         taken = tallies.pop(generator.integers(len(tallies)))
@@ -64,7 +66,7 @@ def merged_at_random(utterances, generator):
 
 
 def test_the_next_test_knows_every_statistic():
-    assert set(STATISTICS) == {MeanAndVariance, Groups, Profile, Covariance, TokenCounts, UtteranceRows}
+    assert set(STATISTICS) == {MeanAndVariance, MinAndMax, Groups, Profile, Covariance, TokenCounts, UtteranceRows}
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import transformers
-from samples import speech, write_clips
-from test_codecs import HUBERT, ATTENTION, saved_codec
-from test_docs import blocks, run_commands
-from safetensors.numpy import load_file
 import webdataset
+from safetensors.numpy import load_file
+from samples import speech, write_clips
+from test_codecs import ATTENTION, HUBERT, saved_codec
+from test_docs import blocks, run_commands
 
 
 def in_shard(folder):

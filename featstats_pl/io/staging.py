@@ -72,6 +72,9 @@ def _write(path: Path, content: bytes | Iterable[bytes]) -> str:
 
 def replace_file(path: Path, content: bytes | Iterable[bytes]) -> None:
     """Readers see the old file or the new one, whole. For private files: it asks nobody whose the old one is."""
+    with suppress(OSError):
+        if isinstance(content, bytes) and path.stat().st_size == len(content) and path.read_bytes() == content:
+            return
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{uuid.uuid4().hex}.new")
     try:
@@ -156,6 +159,10 @@ class Staging:
         """It stays where it is until the renames, and so outlives a failure."""
         self._taken[name] = os.path.relpath(file.path, self._area)
         self.digests[name] = file.sha256
+
+    def leave(self, name: str) -> None:
+        """The file there has the staged bytes already, and so keeps its time."""
+        (self._area / self._taken.get(name, str(list(self.digests).index(name)))).unlink()
 
     def commit(self, remove: list[str], disposable: dict[str, str | None]) -> None:
         """Each file that is replaced or removed is kept under another name, unless `disposable` holds its `stamp`."""
