@@ -42,6 +42,7 @@ INPUTS = [
     Input("MP3, 48 kHz, 5 s clips", "mp3", "libmp3lame", 48000, "mono", 5, 64),
     Input("MP3, 24 kHz, 10 s clips", "mp3", "libmp3lame", 24000, "mono", 10, 48),
     Input("FLAC, 44.1 kHz, 12 s clips", "flac", "flac", 44100, "mono", 12, dali_reads_it=True),
+    Input("Opus, 16 kHz, 10 s clips", "opus", "libopus", 16000, "mono", 10, 32, 1 / 30, dali_reads_it=True),
     Input("Opus, 48 kHz, 10 s clips", "opus", "libopus", 48000, "mono", 10, 32, 1 / 60, dali_reads_it=True),
     Input("Stereo MP3, 44.1 kHz, 10 s clips", "mp3", "libmp3lame", 44100, "stereo", 10, 128, 1 / 40),
 ]
@@ -99,8 +100,8 @@ def compressed(bench: Bench) -> None:
     outs = [bench.data / f"out-compressed-{number}" for number in range(len(pairs))]
     commands = [_commands(bench, kind, peer, out) for (kind, peer), out in zip(pairs, outs, strict=True)]
     repeats = min(bench.repeats, MOST_REPEATS)
-    compiling = next(four[0] for (kind, _), four in zip(pairs, commands, strict=True) if kind.codec == "flac")
-    times = cpu_seconds([compiling, *[command for four in commands for command in four] * repeats])[1:]
+    compiling = [four[0] for (kind, _), four in zip(pairs, commands, strict=True) if kind.dali_reads_it]
+    times = cpu_seconds([*compiling, *[command for four in commands for command in four] * repeats])[len(compiling) :]
     fastest = np.reshape(times, (repeats, len(pairs), 2, 2)).min(axis=0)
     header("Input", "Preset", "Peer", "Ours, CPU-s/h", "Peer, CPU-s/h", "Ratio", "Results differ by")
     for (kind, peer), out, (short, long) in zip(pairs, outs, fastest, strict=True):
@@ -108,7 +109,7 @@ def compressed(bench: Bench) -> None:
         results = (json.loads(path.read_text()) for path in (out / "stats.json", out.with_suffix(".json")))
         off = disagreement(*results, tolerance)
         ours, theirs = (long - short) / (np.ptp(_counts(bench, kind)) * kind.seconds / 3600)
-        row(kind.name, preset, name, f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.1f}x", f"{off:.0e}")
+        row(kind.name, preset, name, f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.2f}x", f"{off:.0e}")
 
 
 PARTS = {"compressed": compressed}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from featstats_pl.audio.ffmpeg import open_with_ffmpeg
 from featstats_pl.audio.length_tolerance import holds_no_sound
+from featstats_pl.audio.opus import with_libopus
 from featstats_pl.audio.sndfile import open_with_sndfile
 from featstats_pl.audio.stream import Audio
 from featstats_pl.base.arrays import Array
@@ -54,8 +55,10 @@ def _links(blob: Blob) -> Iterator[Blob]:
 
 def _open_link(link: Blob) -> Audio:
     audio = open_with_sndfile(link)
+    if audio and (faster := with_libopus(link, audio)):
+        return faster
     if audio and audio.sample_rate == 48000 and _MONO_OR_STEREO_OPUS.match(link.data, _PAGE.size + 1):
-        # Both use libopus, and FFmpeg's build of it is faster. Only libsndfile decodes at the source's lower rate.
+        # FFmpeg also takes timestamps that waver, as those from WebM do. Only libsndfile decodes at a lower rate.
         return open_with_ffmpeg(link, length=audio.length, decoder="libopus")
     return audio or open_with_ffmpeg(link)
 
