@@ -1,4 +1,4 @@
-"""Ogg Opus by libopus itself, where the timestamps count the packets from zero, as encoders write them.
+"""Ogg Opus by one compiled loop over libopus, where the timestamps count the packets from zero, as encoders write them.
 
 Decoders differ on what other timestamps mean, but on these they all give the same samples.
 """
@@ -6,84 +6,146 @@ Decoders differ on what other timestamps mean, but on these they all give the sa
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
-from featstats_pl.audio.libopus import FULL_RATE, Libopus, find_libopus
-from featstats_pl.audio.stream import Audio, block_rows
-from featstats_pl.base.arrays import Array
-from featstats_pl.base.streams import reblocked, with_last
+from featstats_pl.audio.libopus import Libopus, find_libopus
+from featstats_pl.audio.stream import BLOCK_SAMPLES, Audio
+from featstats_pl.base.arrays import Array, Float32
+from featstats_pl.base.errors import BadItem
 from featstats_pl.io.blob import Blob
+from featstats_pl.kernels.jit import compiled, inner
 
-_PAGE = struct.Struct("<5xBqI8xB")
+_TICKS_PER_SECOND = 48000  # of timestamps, at whatever rate it is decoded
 _HEADER = struct.Struct("<9xBH4xhB")
-_CONTINUED = 1
-_HEADER_PAGES = 2  # the format and the tags each end one
-_RELEASED_BYTES = 4 << 20
+# Places in a page's header. A table of segments follows it, in which a size of 255 means that the packet goes on.
+_FLAGS, _TIME, _SERIAL, _SEGMENTS, _TABLE = 5, 6, 14, 26, 27
+_CONTINUED, _LAST = 1, 4
+_LARGEST_PACKET_BYTES = 1 << 16
+_LARGEST_BLOCK_SAMPLES = 16 * BLOCK_SAMPLES
+_NO_ROOM = np.empty((0, 1), np.float32)
 
 
-class _Page(NamedTuple):
-    """The packets that end on one page."""
+class _Place(NamedTuple):
+    """The start of a page that begins with a new packet."""
 
-    end: int  # its timestamp, in samples at the full rate
-    lacing: Array
-    data: Array
-
-
-def _pages(link: Blob) -> Iterator[_Page]:
-    """Of a link whose pages are known to be whole. A page that does not go on from the one before comes empty."""
-    position, lacing, data = 0, bytearray(), bytearray()
-    stream = _PAGE.unpack_from(link.data)[2]
-    while position < len(link):
-        flags, end, serial, segments = _PAGE.unpack_from(link.data, position)
-        if serial != stream or bool(flags & _CONTINUED) != bool(lacing):
-            yield _Page(end, np.zeros(0, np.uint8), np.zeros(0, np.uint8))
-        sizes = link.read(position + _PAGE.size, segments)
-        start = position + _PAGE.size + segments
-        position = start + sum(sizes)
-        lacing += sizes
-        data += link.data[start:position]
-        if finished := len(lacing.rstrip(b"\xff")):
-            yield _Page(end, np.frombuffer(lacing, np.uint8), np.frombuffer(data, np.uint8))
-            lacing = lacing[finished:]
-            data = data[len(data) - 255 * len(lacing) :]
-        if position % _RELEASED_BYTES < position - start:
-            link.release()
+    byte: int
+    ticks: int  # of the packets before it
 
 
-def _end_if_regular(link: Blob, library: Libopus) -> int | None:
-    """The last timestamp, if each is the sum of the packets so far. The last may be less, to trim its page."""
-    reached, pages = 0, _pages(link)
-    if any(np.count_nonzero(page.lacing < 255) != 1 for page in islice(pages, _HEADER_PAGES)):
+@intrinsic  # type: ignore[untyped-decorator]
+def _call(context: Any, function: Any, arguments: Any) -> Any:
+    """Calls the C function at an address, with a tuple of up to six integers or addresses. It must return an int."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        words = [builder.extract_value(values[1], index) for index in range(len(arguments))]
+        kind = ir.FunctionType(ir.IntType(32), [word.type for word in words])
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), words)
+
+    return types.int32(types.intp, arguments), generate
+
+
+@inner
+def _number(data: Array, start: int, size: int) -> int:
+    value = 0
+    for index in range(size):
+        value |= int(data[start + index]) << 8 * index
+    return value
+
+
+@compiled
+def _read_pages(
+    addresses: tuple[int, ...], data: Array, byte: int, ticks: int, until: int, decoder: int, out: Float32
+) -> tuple[int, int, int]:
+    """Goes from one `_Place` to the first at or after `until` ticks, and decodes into `out` if there is a `decoder`.
+
+    Returns that place and the last timestamp, or zeros if a page or packet is not as it should be.
+    """
+    get_nb_samples, decode_float = addresses
+    packet = np.empty(_LARGEST_PACKET_BYTES, np.uint8)
+    size = rows = 0
+    time = ticks
+    while byte + _TABLE <= len(data) and (size or ticks < until):
+        page, before = data[byte:], ticks
+        if _number(page, _SERIAL, 4) != _number(data, _SERIAL, 4) or (page[_FLAGS] & _CONTINUED) != (size > 0):
+            return 0, 0, 0
+        table = page[_TABLE : _TABLE + page[_SEGMENTS]]
+        byte += _TABLE + len(table)
+        for segment in table:
+            if byte + segment > len(data) or size + segment > len(packet):
+                return 0, 0, 0
+            source, target = data[byte : byte + segment], packet[size:]
+            for index in range(len(source)):
+                target[index] = source[index]
+            byte, size = byte + segment, size + segment
+            if segment == 255:
+                continue
+            duration = filled = _call(get_nb_samples, (packet.ctypes.data, size, _TICKS_PER_SECOND))
+            if decoder:
+                room = out[rows:]
+                filled = _call(decode_float, (decoder, packet.ctypes.data, size, room.ctypes.data, len(room), 0))
+            if min(duration, filled) <= 0:
+                return 0, 0, 0
+            ticks, rows, size = ticks + duration, rows + filled, 0
+        if ticks > before:
+            time = _number(page, _TIME, 8)
+            if time != ticks and not (page[_FLAGS] & _LAST and before < time < ticks):  # the last trims its padding
+                return 0, 0, 0
+    return byte, ticks, time
+
+
+def _after_headers(link: Blob) -> int | None:
+    """Where the sound starts, if the format and the tags have their pages to themselves."""
+    byte, packets, table = 0, 0, b""
+    while packets < 2 and byte < len(link):
+        table = link.read(byte + _TABLE, link.data[byte + _SEGMENTS])
+        packets += len(table) - table.count(255)
+        byte += _TABLE + len(table) + sum(table)
+    return byte if packets == 2 and table[-1] < 255 else None
+
+
+def _survey(link: Blob, data: Array, library: Libopus, ticks_per_sample: float) -> tuple[list[_Place], int] | None:
+    """(The places between blocks, the last timestamp), unless the stream is irregular. Nothing is decoded."""
+    if (start := _after_headers(link)) is None:
         return None
-    for page, last in with_last(pages):
-        most = reached + library.samples_in(page.lacing, page.data)
-        if not reached < page.end <= most or (page.end < most and not last):
+    places, end = [_Place(start, 0)], 0
+    while places[-1].byte < len(data):
+        until = places[-1].ticks + int(BLOCK_SAMPLES * ticks_per_sample)
+        byte, ticks, end = _read_pages(library.addresses, data, *places[-1], until, 0, _NO_ROOM)
+        if byte <= places[-1].byte or ticks - places[-1].ticks > _LARGEST_BLOCK_SAMPLES * ticks_per_sample:
             return None
-        reached = page.end
-    return reached
+        places.append(_Place(byte, ticks))
+        link.release()
+    return places, end
 
 
 def with_libopus(link: Blob, audio: Audio) -> Audio | None:
-    """The same samples as `audio`, which libsndfile has opened and whose header it has checked, but sooner."""
-    header = next(_pages(link)).data.tobytes()
+    """The samples of `audio`, but sooner. libsndfile has opened `link`, and so has checked its header."""
+    header = link.read(_TABLE + link.data[_SEGMENTS], sum(link.read(_TABLE, link.data[_SEGMENTS])))
     if not header.startswith(b"OpusHead") or not (library := find_libopus()):
         return None
     channels, pre_skip, gain, family = _HEADER.unpack_from(header)
     streams, coupled, *mapping = header[_HEADER.size :] if family else (1, channels - 1, *range(channels))
-    end, step = _end_if_regular(link, library), FULL_RATE // audio.sample_rate
-    if end is None or (end - pre_skip) // step != audio.length:
+    data, step = np.frombuffer(link.data.toreadonly(), np.uint8), _TICKS_PER_SECOND // audio.sample_rate
+    places, end = _survey(link, data, library, step / channels) or ([], 0)
+    if (length := (end - pre_skip) // step) != audio.length:
         return None
-    kept = range(pre_skip // step, pre_skip // step + audio.length)
 
-    def pieces() -> Iterator[Array]:
-        first = 0
-        with library.decoder(audio.sample_rate, streams, coupled, bytes(mapping), gain) as decode:
-            for page in islice(_pages(link), _HEADER_PAGES, None):
-                samples = decode(page.lacing, page.data)
-                yield samples[max(0, kept.start - first) : max(0, kept.stop - first)]
-                first += len(samples)
+    def blocks() -> Iterator[Array]:
+        with library.decoder(audio.sample_rate, streams, coupled, bytes(mapping), gain) as decoder:
+            for start, stop in pairwise(places):
+                out = np.empty(((stop.ticks - start.ticks) // step, channels), np.float32)
+                reached = _read_pages(library.addresses, data, *start, stop.ticks, decoder, out)[1]
+                link.release()
+                if reached != stop.ticks:
+                    raise BadItem(f"damaged: a packet after {start.ticks / _TICKS_PER_SECOND:.2f} s does not decode")
+                first = start.ticks // step - pre_skip // step
+                if len(kept := out[max(0, -first) : max(0, length - first)]):
+                    yield kept
 
-    return replace(audio, blocks=lambda: reblocked(pieces(), block_rows(channels)))
+    return replace(audio, blocks=blocks)
