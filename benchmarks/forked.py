@@ -22,6 +22,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def _timed(commands: list[list[str]], prefix: list[str]) -> list[list[float]]:
+    if not commands:
+        return []
     done = subprocess.run(
         [*prefix, sys.executable, "-m", "benchmarks.forked", json.dumps(commands)], capture_output=True, text=True
     )

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.corpus import corpus, long_recording, made_once
+from benchmarks.corpus import CLIPS_PER_HOUR, corpus, long_recording, made_once
 from benchmarks.forked import wall_seconds
-from benchmarks.measure import Bench, disagreement, header, peak_megabytes, row
+from benchmarks.measure import Bench, disagreement, header, peak_megabytes, row, seconds
 from benchmarks.peers import PEERS
 
 
@@ -22,20 +22,26 @@ def _ours(bench: Bench, kind: str, preset: str | None, *overrides: str) -> list[
     return [bench.fit({"path": corpus(bench.data, kind, hours)}, preset, *overrides) for hours in sizes]
 
 
-def _peer_result(bench: Bench) -> dict:
-    return json.loads((bench.data / "peer.json").read_text())
+def _peer_file(bench: Bench, name: str, kind: str) -> Path:
+    return bench.data / f"peer-{name}-{kind}.json"
 
 
-def _peer(bench: Bench, name: str, kind: str) -> list[list[str]]:
-    """The same, with the setting that is fastest on the tenth."""
+def _peer_result(bench: Bench, name: str, kind: str) -> dict:
+    return json.loads(_peer_file(bench, name, kind).read_text())
 
-    def command(setting: int, hours: float) -> list[str]:
-        folder, out = corpus(bench.data, kind, hours), bench.data / "peer.json"
+
+def _peers(bench: Bench, *runs: tuple[str, str]) -> list[list[list[str]]]:
+    """The same for each (peer, kind of input), with the setting that is fastest on the tenth."""
+
+    def command(name: str, kind: str, setting: int, hours: float) -> list[str]:
+        folder, out = corpus(bench.data, kind, hours), _peer_file(bench, name, kind)
         return [sys.executable, "-m", "benchmarks.peers", name, str(setting), str(folder), str(out)]
 
-    trials = wall_seconds([command(setting, bench.hours / 10) for setting in range(len(PEERS[name][1]))])
-    best = trials.index(min(trials))
-    return [command(best, bench.hours / 10), command(best, bench.hours)]
+    settings = {run: range(len(PEERS[run[0]][1])) for run in runs}
+    trials = [(*run, setting) for run in runs for setting in settings[run] if len(settings[run]) > 1]
+    times = dict(zip(trials, wall_seconds([command(*one, bench.hours / 10) for one in trials]), strict=True))
+    best = {run: np.argmin([times.get((*run, setting), 0) for setting in settings[run]]) for run in runs}
+    return [[command(*run, best[run], hours) for hours in (bench.hours / 10, bench.hours)] for run in runs]
 
 
 def _fastest(bench: Bench, commands: list[list[str]]) -> list[float]:
@@ -50,27 +56,29 @@ def _rates(bench: Bench, *pairs: list[list[str]]) -> list[float]:
 
 
 def peers(bench: Bench) -> None:
-    header("Input", "Preset", "Peer", "Ours, s/h", "Peer, s/h", "Ratio", "Ours, MB", "Peer, MB", "Results differ by")
-    for kind, preset, name in (
+    cases = (
         ("flac", "caiman", "dali"),
         ("wav", "caiman", "dali"),
         ("flac", "torchaudio_rnnt", "torchaudio"),
         ("flac", "kaldi", "kaldi.fbank"),
         ("flac", "lhotse", "lhotse"),
-    ):
-        pairs = _ours(bench, kind, preset), _peer(bench, name, kind)
-        ours, theirs = _rates(bench, *pairs)
-        off, memory = (
-            disagreement(bench.result(), _peer_result(bench)),
-            [f"{peak_megabytes(pair[0]):.0f}" for pair in pairs],
-        )
+    )
+    their_runs = _peers(bench, *((name, kind) for kind, _, name in cases))
+    our_runs = [_ours(bench, kind, preset) for kind, preset, _ in cases]
+    runs = list(zip(our_runs, their_runs, strict=True))
+    rates = np.reshape(_rates(bench, *(pair for both in runs for pair in both)), (-1, 2))
+    header("Input", "Preset", "Peer", "Ours, s/h", "Peer, s/h", "Ratio", "Ours, MB", "Peer, MB", "Results differ by")
+    for (kind, preset, name), both, (ours, theirs) in zip(cases, runs, rates, strict=True):
+        memory = [f"{peak_megabytes(tenth):.0f}" for tenth, _ in both]
+        off = disagreement(bench.result(), _peer_result(bench, name, kind))
         row(kind, preset, name, f"{ours:.3f}", f"{theirs:.3f}", f"{theirs / ours:.1f}x", *memory, f"{off:.0e}")
 
 
 def gpu(bench: Bench) -> None:
     """With --device cuda: both of our arrangements, against a script on the same GPU and cores."""
+    script = "torchaudio on the GPU"
     runs = {
-        "torchaudio on the GPU": _peer(bench, "torchaudio on the GPU", "flac"),
+        script: _peers(bench, (script, "flac"))[0],
         "Ours, front end in the workers": _ours(bench, "flac", "torchaudio_rnnt", "data.frontend_on=workers"),
         "Ours, front end on the GPU": _ours(bench, "flac", "torchaudio_rnnt", "data.frontend_on=device"),
     }
@@ -78,14 +86,15 @@ def gpu(bench: Bench) -> None:
     header("Run", "s/h", "As fast as the script")
     for name, rate in zip(runs, rates, strict=True):
         row(name, f"{rate:.4f}", f"{rates[0] / rate:.2f}x")
-    print(f"\nThe results on the GPU differ by {disagreement(bench.result(), _peer_result(bench)):.0e}.")
+    off = disagreement(bench.result(), _peer_result(bench, script, "flac"))
+    print(f"\nThe results on the GPU differ by {off:.0e}.")
 
 
 def stored(bench: Bench) -> None:
     header("Input", "Ours, s/h", "One NumPy sum, s/h", "Our time over NumPy's")
     for kind in ("npy", "safetensors"):
-        ours, theirs = _rates(bench, _ours(bench, kind, None), _peer(bench, "numpy", kind))
-        disagreement(bench.result(), _peer_result(bench), variances=False)
+        ours, theirs = _rates(bench, _ours(bench, kind, None), *_peers(bench, ("numpy", kind)))
+        disagreement(bench.result(), _peer_result(bench, "numpy", kind), variances=False)
         row(kind, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs:.2f}x")
 
 
@@ -131,31 +140,50 @@ def table(bench: Bench) -> None:
     row(f"{without:.2f}", f"{with_table:.2f}", f"{with_table / without - 1:.1%}")
 
 
+def _importing(package: str) -> list[str]:
+    return [sys.executable, "-c", f"import {package}"]
+
+
 def growth(bench: Bench) -> None:
-    runs = {
-        "One clip": bench.fit({"path": corpus(bench.data, "flac", 0)}, "caiman"),
-        **dict(
-            zip((f"{bench.hours / 10:g} hours", f"{bench.hours:g} hours"), _ours(bench, "flac", "caiman"), strict=True)
-        ),
-        "One 10-hour FLAC": bench.fit({"path": long_recording(bench.data, "flac", 10)}, "caiman"),
-        "One 10-hour WAV, resampled": bench.fit({"path": long_recording(bench.data, "wav", 10)}, "hifigan"),
+    """Other processes that have torch loaded take a share of its pages, and make every figure too low."""
+    inputs = {
+        "One clip": (corpus(bench.data, "flac", 0), "caiman"),
+        **{f"{size:g} h": (corpus(bench.data, "flac", size), "caiman") for size in (bench.hours / 10, bench.hours)},
+        "One 10-hour FLAC": (long_recording(bench.data, "flac", 10), "caiman"),
+        "One 10-hour WAV, resampled": (long_recording(bench.data, "wav", 10), "hifigan"),
     }
-    header("Run", "Wall time, s", "Peak memory, MB")
-    for (name, command), wall in zip(runs.items(), bench.fastest(*runs.values()), strict=True):
-        row(name, f"{wall:.1f}", f"{peak_megabytes(command):.0f}")
+    runs = {name: bench.fit({"path": path}, preset, "data.num_workers=2") for name, (path, preset) in inputs.items()}
+    for kind, preset in (("flac", "caiman"), ("wav", "hifigan")):  # so that no measured run compiles kernels
+        seconds(bench.fit({"path": corpus(bench.data, kind, 0)}, preset))
+    header("Run, with two workers", "Peak memory, MB", "Over importing Lightning, MB")
+    row("import torch", f"{peak_megabytes(_importing('torch')):.0f}", "")
+    row("import lightning", f"{(imported := peak_megabytes(_importing('lightning'))):.0f}", "")
+    for name, command in runs.items():
+        peak = peak_megabytes(command)
+        row(name, f"{peak:.0f}", f"{peak - imported:.0f}")
 
 
 def startup(bench: Bench) -> None:
-    one_clip = {"path": corpus(bench.data, "flac", 0)}
-    runs = {
-        "--help": [sys.executable, "-m", "featstats_pl", "--help"],
-        "import lightning": [sys.executable, "-c", "import lightning"],
-        "fit on one clip, output.report=false": bench.fit(one_clip, "caiman", "output.report=false"),
-        "fit on one clip": bench.fit(one_clip, "caiman"),
+    clips, ours = {"path": corpus(bench.data, "flac", 6 / CLIPS_PER_HOUR)}, [sys.executable, "-m", "featstats_pl"]
+    one, other, exported = (str(bench.data / f"out-{name}") for name in ("with-report", "without-report", "exported"))
+    by_yardstick = {
+        "lightning": {
+            "fit on 6 clips": bench.fit(clips, "caiman", f"output.dir={one}"),
+            "fit, output.report=false": bench.fit(clips, "caiman", f"output.dir={other}", "output.report=false"),
+        },
+        "torch": {
+            "--help": [*ours, "--help"],
+            "fit --print-config": bench.fit(clips, "caiman", "--print-config"),
+            "export": [*ours, "export", one, "--formats", "caiman,kaldi", "--output", exported],
+            "compare A B": [*ours, "compare", one, other],
+        },
     }
-    header("Command", "Wall time, s")
-    for name, wall in zip(runs, bench.fastest(*runs.values()), strict=True):
-        row(name, f"{wall:.2f}")
+    header("Command", "Wall time, s", "Over the import's")
+    for package, commands in by_yardstick.items():
+        runs = {f"import {package}": _importing(package), **commands}
+        times = bench.fastest(*runs.values())
+        for name, wall in zip(runs, times, strict=True):
+            row(name, f"{wall:.2f}", f"{wall / times[0]:.2f}x")
 
 
 PARTS = {
