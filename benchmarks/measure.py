@@ -3,16 +3,32 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import psutil
+
+# As torch's libraries unload, they read another 100 MB or more of their own files, for too short a time to sample.
+_WITHOUT_UNLOADING = """
+import os, runpy, sys, time
+_, option, *sys.argv = sys.argv
+try:
+    exec(sys.argv[0]) if option == "-c" else runpy.run_module(sys.argv[0], run_name="__main__")
+except SystemExit as end:
+    if end.code:
+        raise
+time.sleep(0.2)
+os._exit(0)
+"""
 
 
 @dataclass(frozen=True)
@@ -66,17 +82,27 @@ def seconds(command: list[str]) -> float:
     return time.perf_counter() - started
 
 
+def _megabytes_now(process: psutil.Process) -> float:
+    """Proportional set size, added over the process tree. Libraries count whole, even if others have them loaded."""
+    texts = [Path(f"/proc/{one.pid}/smaps_rollup").read_text() for one in (process, *process.children(True))]
+    sizes = [Counter({name: int(size) for name, size in re.findall(r"(\w+): +(\d+) kB", text)}) for text in texts]
+    files = max(one["Rss"] - one["Anonymous"] for one in sizes)
+    return max(sum(one["Pss"] for one in sizes), sum(one["Pss_Anon"] for one in sizes) + files) * 1024 / 1e6
+
+
 def peak_megabytes(command: list[str]) -> float:
-    """Proportional set size, added over the process tree. Sampling takes time, so no run is both timed and sampled."""
-    peak = 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    """Of `python -m` or `python -c`, until Python unloads. Sampling takes time, so no run is both timed and sampled."""
+    samples = [0.0, 0.0]
+    python, *arguments = command
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with psutil.Popen([python, "-c", _WITHOUT_UNLOADING, *arguments], **quiet) as process:
         while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(one.memory_full_info().pss for one in (process, *process.children(True))))
-            time.sleep(0.03)
+            with suppress(psutil.Error, OSError):
+                samples.append(_megabytes_now(process))
+            time.sleep(0.04)
     if process.returncode:
         sys.exit(f"{' '.join(command)} failed")
-    return peak / 1e6
+    return max(map(min, pairwise(samples)))  # a sample during which a worker ends counts its shared pages twice
 
 
 def disagreement(ours: dict, theirs: dict, most: float = 1e-4, *, variances: bool = True) -> float:

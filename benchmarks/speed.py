@@ -145,7 +145,6 @@ def _importing(package: str) -> list[str]:
 
 
 def growth(bench: Bench) -> None:
-    """Other processes that have torch loaded take a share of its pages, and make every figure too low."""
     inputs = {
         "One clip": (corpus(bench.data, "flac", 0), "caiman"),
         **{f"{size:g} h": (corpus(bench.data, "flac", size), "caiman") for size in (bench.hours / 10, bench.hours)},
