@@ -42,8 +42,8 @@ INPUTS = [
     Input("MP3, 48 kHz, 5 s clips", "mp3", "libmp3lame", 48000, "mono", 5, 64),
     Input("MP3, 24 kHz, 10 s clips", "mp3", "libmp3lame", 24000, "mono", 10, 48),
     Input("FLAC, 44.1 kHz, 12 s clips", "flac", "flac", 44100, "mono", 12, dali_reads_it=True),
-    Input("Opus, 16 kHz, 10 s clips", "opus", "libopus", 16000, "mono", 10, 32, 1 / 30, dali_reads_it=True),
-    Input("Opus, 48 kHz, 10 s clips", "opus", "libopus", 48000, "mono", 10, 32, 1 / 60, dali_reads_it=True),
+    Input("Opus, 16 kHz, 10 s clips", "opus", "libopus", 16000, "mono", 10, 32, dali_reads_it=True),
+    Input("Opus, 48 kHz, 10 s clips", "opus", "libopus", 48000, "mono", 10, 32, 1 / 40, dali_reads_it=True),
     Input("Stereo MP3, 44.1 kHz, 10 s clips", "mp3", "libmp3lame", 44100, "stereo", 10, 128, 1 / 40),
 ]
 PEERS = {
