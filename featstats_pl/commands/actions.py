@@ -42,11 +42,12 @@ _FIRST_RANK_SECONDS = 8.0
 
 @contextmanager
 def _importing_lightning() -> Iterator[None]:
-    gc.disable()  # it makes a million objects and frees none
+    thresholds = gc.get_threshold()
+    gc.set_threshold(20_000, 1_000_000)  # it makes a million objects that mostly stay, so each is looked at only once
     yield
     gc.freeze()  # also keeps the collectors of forked workers from touching, and so copying, them
     atexit.register(gc.unfreeze)  # or libraries such as Triton report their frozen objects as leaks
-    gc.enable()
+    gc.set_threshold(*thresholds)
 
 
 def _pass(arguments: Namespace, watchdog: Watchdog) -> None:

@@ -1,5 +1,6 @@
 """The one data set class. Training and the pass differ in its tasks and its last stage."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -20,6 +21,7 @@ from featstats_pl.base.processes import descendants, end_processes, terminate_wi
 from featstats_pl.data.envelopes import InEnvelopes, opened
 from featstats_pl.data.reader import Reader
 from featstats_pl.data.task import Task
+from featstats_pl.kernels.jit import prepare_for_forking
 
 NumberedTasks = Iterable[tuple[int, Task]]
 LastStage = Callable[[Reader, NumberedTasks], Iterator[Any]]
@@ -62,6 +64,7 @@ def _exit_without(parent: int) -> None:
 
 
 def _start_worker(ready_pids: Any, number: int) -> None:
+    gc.freeze()  # or collecting would touch, and so copy, the objects that it shares with the rank
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the rank answers Ctrl-C, and ends its workers
     # torch only looks for its parent between messages, and a shard can take minutes.
     threading.Thread(target=_exit_without, args=(os.getppid(),), daemon=True).start()
@@ -91,6 +94,7 @@ def run_in_workers(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         if workers:
+            prepare_for_forking()
             ready_pids = multiprocessing.RawArray("q", workers)
             loader = DataLoader(
                 InEnvelopes(dataset),

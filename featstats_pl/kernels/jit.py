@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
+from numba.core.registry import cpu_target
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 log = logging.getLogger("featstats_pl")
@@ -83,6 +84,11 @@ os.register_at_fork(after_in_child=_forget_seconds)
 def seconds_compiling() -> float:
     """The time that this process has spent so far on compiling kernels or loading them."""
     return sum(kernel.seconds_compiling for kernel in _kernels)
+
+
+def prepare_for_forking() -> None:
+    """Loads the part of Numba that its first kernel would, so that workers share one copy."""
+    cpu_target.target_context.refresh()
 
 
 def compiled(function: Function) -> Function:
