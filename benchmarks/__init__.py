@@ -1,1 +1,1 @@
-"""Measurements behind docs/performance.md and docs/clusters.md. Run `python -m benchmarks --help`."""
+"""Measurements behind docs/performance.md. Run `python -m benchmarks --help`."""

@@ -25,7 +25,7 @@ def clips():
 
 
 def write_corpus(folder: Path) -> None:
-    """For the walk-through: each clip at two levels, with its transcript beside it. Every ninth file is clipped."""
+    """For the README: each clip at two levels, with its transcript beside it. Every ninth file is clipped."""
     folder.mkdir(parents=True, exist_ok=True)
     for number, (flac, text) in enumerate(2 * list(clips())):
         samples = soundfile.read(io.BytesIO(flac))[0]

@@ -41,6 +41,7 @@ INLINE = {
     "data.augment.spec_augment": augment.SpecAugmentConfig,
     "data.batch": schema.BatchConfig,
     "stats.tokens": schema.TokensConfig,
+    "kmeans": schema.KMeansConfig,
 }
 
 
@@ -58,7 +59,7 @@ def test_the_config_reference_has_every_key_with_its_default():
     with_keys = [page for page, path in PAGES.items() if "## Keys" in path.read_text()]
     documented = {key: cells for page in with_keys for key, cells in rows(page, "## Keys").items()}
     fields = {f"{name}.{key}": field for name, model in SECTIONS.items() for key, field in model.model_fields.items()}
-    assert set(documented) == {*fields, *INHERITED, "frontend"} - set(SECTIONS)
+    assert set(documented) == {*fields, *INHERITED, "frontend", "centroids", "kmeans"} - set(SECTIONS)
     for key in documented.keys() & fields.keys():
         default = None if fields[key].default_factory else fields[key].default
         assert yaml.safe_load(documented[key][0].strip("`")) == (None if default == "" else default), key
@@ -84,7 +85,7 @@ def test_every_source_preset_option_format_and_limit_is_documented():
         "YAML_ALIAS_NODES",
         "FEATURE_WIDTH",
     ):
-        assert f"| {getattr(limits, name):,} " in PAGES["limits.md"].read_text(), name
+        assert f"| {getattr(limits, name):,} " in PAGES["install.md"].read_text(), name
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -117,23 +118,16 @@ def run_code(page):
     exec("\n".join(blocks(page, "python")), {"__name__": "example"})
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "config.md",
-        "migrating.md",
-        "latents.md",
-        "report.md",
-        "clusters.md",
-        pytest.param("dumps.md", marks=pytest.mark.downloads),
-    ],
-)
+@pytest.mark.parametrize("page", ["config.md", "result.md", "clusters.md"])
 def test_the_commands_run(checkout, page):
     run_commands(page)
     assert 18 in [stats(path.parent)["utterances"] for path in Path("stats").rglob("stats.json")]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "walkthrough.md"])
+TESTED_APART = ("README.md", "tokens.md")  # their code needs what their commands write
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page not in TESTED_APART])
 def test_the_python_runs(checkout, page):
     cli("fit", "--config", "configs/stats.yaml", "output.report=false").ok()
     keys = re.findall(r"^\|[^|]*", PAGES["result.md"].read_text().split("## stats.json")[1], re.M)
@@ -141,11 +135,19 @@ def test_the_python_runs(checkout, page):
     Running(run_code, [page]).wait().ok()
 
 
-def test_the_walk_through(checkout):
-    run_commands("walkthrough.md")
+@pytest.mark.parametrize("config", ["latents", "torchaudio_rnnt"])
+def test_the_bundled_configs_run(checkout, config):
+    start_python("examples/make_inputs.py").wait().ok()
+    cli("fit", "--config", f"configs/{config}.yaml", "output.dir=stats", "output.report=false").ok()
+    assert stats("stats")["utterances"] == 18
+
+
+def test_the_readme_takes_a_folder_to_statistics_a_model_and_tokens(checkout):
+    run_commands("README.md")
     assert (stats("stats")["utterances"], stats("stats")["filtered"]) == (32, 4)
     assert len(Path("stats/findings/clipping.txt").read_text().split()) == 4
-    Running(run_code, ["walkthrough.md"]).wait().ok()
+    assert len(Path("tokens/0_1.km").read_text().splitlines()) == 36
+    Running(run_code, ["README.md"]).wait().ok()
 
 
 def run_examples():

@@ -1,4 +1,4 @@
-"""Each row of docs/migrating.md, run as it is written on files laid out as that toolkit lays them out."""
+"""Each toolkit's row in docs/formats.md, run as it is written on files laid out as that toolkit lays them out."""
 
 import json
 import re
@@ -20,7 +20,7 @@ from featstats_pl.output.formats.table import FORMATS
 
 ROWS = {
     cells[0]: cells[2:]
-    for line in re.findall(r"^\| (.*) \|$", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE)[1:]
+    for line in re.findall(r"^\| (.*) \|$", (ROOT / "docs/formats.md").read_text(), re.MULTILINE)[1:]
     if len(cells := [cell.strip() for cell in line.split("|")]) == 6  # the page has a narrower table too
 }
 STEREO = np.stack([speech(3)[:8000], speech(4)[:8000]], 1)

@@ -1,4 +1,4 @@
-"""Bounds on input, well above real use, so that a wrong or hostile file is refused quickly. See docs/limits.md."""
+"""Bounds on input, well above real use, so that a wrong or hostile file is refused quickly. See docs/install.md."""
 
 LINE_CHARACTERS = 16 << 20
 MEMBER_BYTES = 4 << 30
