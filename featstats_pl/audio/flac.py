@@ -8,10 +8,11 @@ import numpy as np
 from featstats_pl.audio.flac_seeking import frame_before
 from featstats_pl.audio.length_tolerance import STRAY_BYTES, is_tag_or_padding
 from featstats_pl.audio.stream import Audio, block_rows
-from featstats_pl.base.arrays import Array
+from featstats_pl.base.arrays import Array, Float32
 from featstats_pl.base.errors import BadItem
 from featstats_pl.io.blob import Blob
 from featstats_pl.kernels.flac_frames import StreamInfo, decode_frames
+from featstats_pl.kernels.jit import compiled
 
 _START = re.compile(rb"fLaC[\0\x80]\0\0\x22")  # the magic, and the header of the STREAMINFO block
 _FRAME = re.compile(rb"\xff[\xf8\xf9]")
@@ -36,11 +37,13 @@ def _stream_info(blob: Blob) -> tuple[StreamInfo, int | None]:
     return stream, fields & _LENGTH_MASK or None
 
 
-def _in_range(samples: Array) -> Array:
+@compiled
+def _is_in_range(samples: Float32) -> bool:
     """One damaged frame in 65,536 passes its checksum; its predictor then mostly runs away."""
-    if not -1 <= samples.min() <= samples.max() <= 1:
-        raise BadItem("damaged: it decodes to samples beyond full scale")
-    return samples
+    in_range = True
+    for at in range(len(samples)):
+        in_range &= abs(samples[at]) <= np.float32(1)
+    return in_range
 
 
 def _is_clean_end(rest: memoryview, rows: int) -> bool:
@@ -70,7 +73,9 @@ def open_flac(blob: Blob) -> Audio:
         while count >= wanted:
             block = np.empty((wanted + stream.longest_frame - 1, stream.channels), np.float32)
             if count := decode_frames(data, place, stream, block):
-                yield _in_range(block[:count])
+                if not _is_in_range(block[:count].ravel()):
+                    raise BadItem("damaged: it decodes to samples beyond full scale")
+                yield block[:count]
             rows += count
             blob.release()
         rest = blob.data[place[0] :]

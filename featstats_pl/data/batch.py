@@ -103,7 +103,7 @@ def _padded(examples: list[Example], output: str) -> torch.Tensor:
 
 def collate(examples: list[Example], fields: Sequence[str], tokenizer: Tokenizer | None, *, repeated: bool) -> Batch:
     features = {name: _padded(examples, name) for name in examples[0].values}
-    lengths = {name: torch.tensor([len(one.values[name]) for one in examples]) for name in features}
+    lengths = {name: torch.from_numpy(np.array([len(one.values[name]) for one in examples])) for name in features}
     return Batch(
         features.get(UNNAMED, features),
         lengths.get(UNNAMED, lengths),

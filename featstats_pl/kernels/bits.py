@@ -57,27 +57,29 @@ def zeros_from(data: Array, bit: int) -> int:
     return max(0, 8 * len(data) - bit)
 
 
-def _checksum_tables() -> Array:
-    """[8, 256]: the checksum of one byte followed by 0 to 7 zero bytes."""
-    remainders, tables = np.arange(256) << 8, []
-    for _ in range(8):
-        for _ in range(8):
-            remainders = remainders << 1 ^ (remainders >> 15) * 0x18005
-        tables.append(remainders)
-    return np.array(tables, np.uint16)
-
-
-_CHECKSUMS = _checksum_tables()
+@inner
+def _moved_up(bits: int, words: int) -> int:
+    """bits * x^(64 words), modulo x^15 + x + 1. For 1 or 2 words, that factor equals x^(8 words) + x^(4 words)."""
+    far, near = 8 * words, 4 * words
+    pushed_out = (bits >> 64 - far & (1 << far) - 1) ^ (bits >> 64 - near & (1 << near) - 1)
+    return bits << far ^ bits << near ^ pushed_out << 8 ^ pushed_out << 4  # those lie one word up
 
 
 @inner
-def checksum(data: Array, start: int, stop: int) -> int:
-    """FLAC's CRC-16 of the bytes [start, stop). It is 0 for bytes that end with their own."""
-    crc = 0
-    while start + 8 <= stop:
-        word, crc, start = peek(data, 8 * start) ^ np.uint64(crc << 48), 0, start + 8
-        for byte in range(8):
-            crc ^= _CHECKSUMS[byte, word >> np.uint64(8 * byte) & np.uint64(255)]
-    for byte in range(start, stop):
-        crc = crc << 8 & 0xFFFF ^ _CHECKSUMS[0, crc >> 8 ^ unsigned(data, 8 * byte, 8)]
-    return crc
+def checksum_holds(data: Array, start: int, stop: int) -> bool:
+    """Whether the bytes [start, stop), which must be there, end with their CRC-16.
+
+    Its polynomial is (x^15 + x + 1) (x + 1). The second factor divides them if their ones are even in number.
+    """
+    words, spare_bytes = divmod(stop - start, 8)
+    older, newer = 0, unsigned(data, 8 * start, 8 * spare_bytes)  # two words, so that neither waits for the other
+    ones = newer
+    for number in range(words):
+        word = int(np.int64(load_word(data, start + spare_bytes + 8 * number)))
+        older, newer, ones = newer, _moved_up(older, 2) ^ word, ones ^ word
+    remainder = _moved_up(older, 1) ^ newer
+    for bit in range(63, 14, -1):
+        remainder ^= (remainder >> bit & 1) * 0x8003 << bit - 15
+    for half in (32, 16, 8, 4, 2, 1):
+        ones ^= ones >> half
+    return remainder == 0 and ones & 1 == 0

@@ -4,7 +4,8 @@ Numba's own vectoriser gives up on FFT butterflies and recursive filters: it can
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,12 @@ def aligned_zeros(size: int, dtype: Any) -> Array:
     """A vector that straddles two cache lines loads at half the speed."""
     spare = np.zeros(size + WIDTH, dtype)
     return spare[-np.int64(spare.ctypes.data) % 64 // spare.itemsize :][:size]
+
+
+@register_jitable  # type: ignore[untyped-decorator]
+def whole_vectors(size: int) -> int:
+    """The size, rounded up to a multiple of WIDTH."""
+    return -(-size // WIDTH) * WIDTH
 
 
 class _Lanes(types.Type):  # type: ignore[misc]
@@ -70,6 +77,34 @@ def _store(_: Any, array: Any, index: Any, value: Any) -> Any:
     )
 
 
+def _transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, new_start: Any, new_stride: Any) -> Any:
+    """Copy a square of WIDTH rows, turned over. In each flat array they begin at a start and lie a stride apart."""
+    side = 512 // source.dtype.bitwidth  # it goes in blocks whose rows each fill the widest register
+    row_pointer = ir.VectorType(_vector(_Lanes(source.dtype)).element, side).as_pointer()
+
+    def trade(builder: Any, upper: Any, lower: Any, size: int) -> list[Any]:
+        """The upper row's odd runs of `size` lanes change places with the lower row's even ones."""
+        kept = np.arange(side) + (np.arange(side) & size > 0) * (side - size)
+        masks = (ir.VectorType(ir.IntType(32), side)((kept + skip).tolist()) for skip in (0, size))
+        return [builder.shuffle_vector(upper, lower, mask) for mask in masks]
+
+    def places(builder: Any, top: int, left: int, data: Any, first: Any, step: Any) -> Iterator[Any]:
+        for row in range(top, top + side):
+            index = builder.add(builder.mul(step, step.type(row)), builder.add(first, first.type(left)))
+            yield builder.bitcast(builder.gep(data, [index]), row_pointer)
+
+    def emit(builder: Any, *values: Any) -> None:
+        for top, left in product(range(0, WIDTH, side), repeat=2):
+            rows = [builder.load(place, align=4) for place in places(builder, top, left, *values[:3])]
+            for size in (size for size in (8, 4, 2, 1) if size < side):
+                for upper in (row for row in range(side) if not row & size):
+                    rows[upper], rows[upper + size] = trade(builder, rows[upper], rows[upper + size], size)
+            for row, place in zip(rows, places(builder, left, top, *values[3:]), strict=True):
+                builder.store(row, place, align=4)
+
+    return _instruction(types.none, emit, source, types.intp, types.intp, target, types.intp, types.intp)
+
+
 def _splat(_: Any, number: Any) -> Any:
     """One number in every lane, as float32."""
     kind = _Lanes(types.float32)
@@ -112,7 +147,7 @@ def _define_operator(python_operator: Any, opcode: str) -> None:
     overload(python_operator)(lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, _Lanes) and a == b else None)
 
 
-load, store, splat, total = map(intrinsic, (_load, _store, _splat, _total))
+load, store, transpose, splat, total = map(intrinsic, (_load, _store, _transpose, _splat, _total))
 sqrt, floor = _function("sqrt"), _function("floor")
 _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")

@@ -11,7 +11,7 @@ import numpy as np
 
 from featstats_pl.base.arrays import Float32, Int64
 from featstats_pl.kernels.jit import compiled, inner
-from featstats_pl.kernels.lanes import WIDTH, aligned_zeros, load, splat, sqrt, store
+from featstats_pl.kernels.lanes import WIDTH, aligned_zeros, load, splat, sqrt, store, transpose, whole_vectors
 
 ROW = 2 * WIDTH
 
@@ -56,25 +56,25 @@ def filter_bands(filters: Float32) -> tuple[Int64, Int64, Float32]:
 
 
 @inner
-def _transpose(samples: Float32, hop: int, columns: int, tile: Float32) -> None:
-    """tile[j, c] = samples[c * hop + j]. One sample position of consecutive frames is then one vector."""
-    for column in range(columns):
-        stretch = samples[column * hop : (column + 1) * hop]
-        for j in range(len(stretch)):
-            tile[np.uintp(j * columns + column)] = stretch[j]
+def _copy(source: Float32, target: Float32) -> None:
+    """As far as both reach. Numba's own assignment to a slice goes one value at a time."""
+    for at in range(min(len(source), len(target))):
+        target[at] = source[at]
 
 
 @inner
-def _window(tile: Float32, offsets: Int64, plan: KernelPlan, z: Float32) -> None:
-    """Fill `z` with windowed frames. offsets[0] finds the sample before each frame, offsets[1:] the frame's own."""
+def _window(samples: Float32, plan: KernelPlan, z: Float32) -> None:
+    """Fill `z` with windowed frames. samples[0] precedes the first."""
     length, mean = len(plan.window), splat(0.0)
-    if plan.remove_dc:
-        for j in range(length):
-            mean = mean + load(tile, offsets[j + 1])
-        mean = mean * splat(1.0 / length)
-    previous = load(tile, offsets[1 if plan.preemphasis_per_frame else 0]) - mean
+    for first in range(0, length + 1, WIDTH):
+        transpose(samples, first, plan.hop, z, first * WIDTH, WIDTH)
+        if plan.remove_dc:  # each addition waits for the last, which leaves time for the next square
+            for j in range(max(first, 1), min(first + WIDTH, length + 1)):
+                mean = mean + load(z, j * WIDTH)
+    mean = mean * splat(1.0 / length)
+    previous = load(z, WIDTH if plan.preemphasis_per_frame else 0) - mean
     for j in range(length):
-        sample = load(tile, offsets[j + 1]) - mean
+        sample = load(z, (j + 1) * WIDTH) - mean
         store(z, j * WIDTH, (sample - splat(plan.preemphasis) * previous) * splat(plan.window[j]))
         previous = sample
     for j in range(length, len(plan.cos)):
@@ -82,9 +82,14 @@ def _window(tile: Float32, offsets: Int64, plan: KernelPlan, z: Float32) -> None
 
 
 @inner
+def _store_complex(z: Float32, at: int, re: Any, im: Any) -> None:
+    store(z, at, re)
+    store(z, at + WIDTH, im)
+
+
+@inner
 def _store_rotated(z: Float32, at: int, re: Any, im: Any, cos: float, sin: float) -> None:
-    store(z, at, re * splat(cos) - im * splat(sin))
-    store(z, at + WIDTH, re * splat(sin) + im * splat(cos))
+    _store_complex(z, at, re * splat(cos) - im * splat(sin), re * splat(sin) + im * splat(cos))
 
 
 @inner
@@ -99,11 +104,15 @@ def _radix_4_pass(z: Float32, span: int, cos: Float32, sin: Float32) -> None:
             c_re, c_im, d_re, d_im = load(z, c), load(z, c + WIDTH), load(z, d), load(z, d + WIDTH)
             p_re, p_im, q_re, q_im = a_re + c_re, a_im + c_im, a_re - c_re, a_im - c_im
             r_re, r_im, s_re, s_im = b_re + d_re, b_im + d_im, b_re - d_re, b_im - d_im
-            store(z, a, p_re + r_re)
-            store(z, a + WIDTH, p_im + r_im)
-            _store_rotated(z, b, q_re + s_im, q_im - s_re, cos1, sin1)
-            _store_rotated(z, c, p_re - r_re, p_im - r_im, cos2, sin2)
-            _store_rotated(z, d, q_re - s_im, q_im + s_re, cos3, sin3)
+            _store_complex(z, a, p_re + r_re, p_im + r_im)
+            if j == 0:  # nothing to rotate, as in all of the last pass
+                _store_complex(z, b, q_re + s_im, q_im - s_re)
+                _store_complex(z, c, p_re - r_re, p_im - r_im)
+                _store_complex(z, d, q_re - s_im, q_im + s_re)
+            else:
+                _store_rotated(z, b, q_re + s_im, q_im - s_re, cos1, sin1)
+                _store_rotated(z, c, p_re - r_re, p_im - r_im, cos2, sin2)
+                _store_rotated(z, d, q_re - s_im, q_im + s_re, cos3, sin3)
 
 
 @inner
@@ -156,31 +165,42 @@ def _filter(spectrum: Float32, plan: KernelPlan, mels: Float32) -> None:
         store(mels, mel * WIDTH, total)
 
 
+@inner
+def _fourier(z: Float32, plan: KernelPlan, inputs: Float32) -> None:
+    span = len(plan.cos) // 2
+    for radix in plan.radices:
+        if radix == 4:
+            _radix_4_pass(z, span, plan.cos, plan.sin)
+        else:
+            _any_radix_pass(z, span, radix, plan.cos, plan.sin, inputs)
+        span //= radix
+
+
+@inner
+def _write_frames(mels: Float32, rows: Float32, out: Float32) -> None:
+    """From the lanes to the first frames of `out`, by way of rows [WIDTH, whole vectors]."""
+    for mel in range(0, out.shape[1], WIDTH):
+        transpose(mels, mel * WIDTH, WIDTH, rows, mel, rows.shape[1])
+    for lane in range(min(WIDTH, len(out))):
+        _copy(rows[lane], out[lane])
+
+
 @compiled
 def mel_energies(chunk: Float32, plan: KernelPlan, out: Float32) -> None:
     """Fill out [frames, n_mels] from chunk [1 + samples], whose first value precedes the first frame."""
-    length, n_fft, hop = len(plan.window), len(plan.cos), plan.hop
-    frames, n_mels = out.shape
-    columns = WIDTH + length // hop
-    offsets = np.empty(length + 1, np.int64)
-    for j in range(length + 1):
-        offsets[j] = j % hop * columns + j // hop
-    tile = aligned_zeros(hop * columns, np.float32)
-    z, inputs = aligned_zeros(n_fft * WIDTH, np.float32), aligned_zeros(n_fft * WIDTH, np.float32)
-    spectrum, mels = aligned_zeros((n_fft // 2 + 1) * WIDTH, np.float32), aligned_zeros(n_mels * WIDTH, np.float32)
+    chunk, n_fft, hop = np.ascontiguousarray(chunk), len(plan.cos), plan.hop
+    frames, width = len(out), whole_vectors(out.shape[1])
+    padded = aligned_zeros((WIDTH - 1) * hop + whole_vectors(1 + len(plan.window)), np.float32)
+    z, inputs = aligned_zeros((n_fft + WIDTH) * WIDTH, np.float32), aligned_zeros(n_fft * WIDTH, np.float32)
+    spectrum, mels = aligned_zeros((n_fft // 2 + 1) * WIDTH, np.float32), aligned_zeros(width * WIDTH, np.float32)
+    rows = aligned_zeros(WIDTH * width, np.float32).reshape(WIDTH, width)
     for first in range(0, frames, WIDTH):
-        _transpose(chunk[first * hop :], hop, columns, tile)
-        _window(tile, offsets, plan, z)
-        span = n_fft // 2
-        for radix in plan.radices:
-            if radix == 4:
-                _radix_4_pass(z, span, plan.cos, plan.sin)
-            else:
-                _any_radix_pass(z, span, radix, plan.cos, plan.sin, inputs)
-            span //= radix
+        samples = chunk[first * hop :]
+        if len(samples) < len(padded):  # whole vectors would reach past the chunk's end
+            _copy(samples, padded)
+            samples = padded
+        _window(samples, plan, z)
+        _fourier(z, plan, inputs)
         _spectrum(z, plan, spectrum)
         _filter(spectrum, plan, mels)
-        for lane in range(min(WIDTH, frames - first)):
-            row = out[first + lane]
-            for mel in range(n_mels):
-                row[mel] = mels[np.uintp(mel * WIDTH + lane)]
+        _write_frames(mels, rows, out[first:])

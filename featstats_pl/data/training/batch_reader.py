@@ -105,7 +105,7 @@ class _OpenVisits:
         self._unread[np.concatenate([np.empty(0, np.int64), *batches])] = True
         mine, order = np.flatnonzero(self._unread), serving.planned.packed.reading_order
         self._by_visit = mine[np.argsort(self._visit_of[mine], kind="stable")]
-        self._visits = self._visit_of[self._by_visit]
+        self._visit_starts = np.append(0, np.bincount(self._visit_of[mine]).cumsum())  # in `_by_visit`
         self._upcoming = (int(draw) for draw in order[self._unread[order]] if self._unread[draw])
         self._open: dict[int, tuple[Outcomes, int]] = {}  # with how many are still to come
         self._held: dict[int, Outcome] = {}
@@ -114,7 +114,7 @@ class _OpenVisits:
         visit = int(self._visit_of[draw])
         while self._unread[draw]:
             if visit not in self._open:
-                draws = self._by_visit[slice(*np.searchsorted(self._visits, [visit, visit + 1]))]
+                draws = self._by_visit[self._visit_starts[visit] : self._visit_starts[visit + 1]]
                 self._open[visit] = self._serving.read(self._reader, draws), len(draws)
             outcomes, left = self._open.pop(visit)
             found, self._held[found] = next(outcomes)

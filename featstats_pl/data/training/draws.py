@@ -65,6 +65,15 @@ class Mixer:
                 for name, times in times_seen.items()
             ]
 
+    def longest_lengths(self) -> Array:
+        """[utterances]: at the slowest speed, and cropped."""
+        slowest = np.ones(len(self.corpus.sources))
+        for speed, sources in self._sources_by_speed.values():
+            slowest[sources] = min(1, *(speed.rates or [speed.min_rate]))
+        source = self.corpus.source_of
+        longest: Array = np.minimum(self.corpus.lengths / slowest[source], self._longest[source])
+        return longest
+
     def lengths_record(self) -> Any:
         """What changes the lengths that are planned. Settings that are off, or the same for all, leave no trace."""
         speeds = [(speed.model_dump(exclude_none=True), sources) for speed, sources in self._sources_by_speed.values()]

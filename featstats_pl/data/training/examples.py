@@ -53,4 +53,4 @@ def _example(reader: Reader, utterance: Utterance, parts: list[Features], source
 
 def _for_torch(values: Array) -> Array:
     """With memory of its own, which outlives the file that stored features were mapped from."""
-    return np.require(values, np.float32 if values.dtype.kind == "f" else np.int64, ["OWNDATA"])
+    return values.astype(np.float32 if values.dtype.kind == "f" else np.int64, copy=not values.flags.owndata)

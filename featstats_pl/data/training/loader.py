@@ -101,8 +101,10 @@ class BatchLoader:
         self.position = self._next = replace(position, legs=legs)
 
     def _epochs_at(self, position: Position) -> Epochs:
-        if not position.earlier_plan:
-            return self.epochs
+        return self._earlier_epochs if position.earlier_plan else self.epochs
+
+    @cached_property
+    def _earlier_epochs(self) -> Epochs:
         from featstats_pl.migrations.epoch_plan import earlier_epochs
 
         return earlier_epochs(self.epochs.mixer)

@@ -2,9 +2,6 @@
 
 import logging
 
-import numpy as np
-
-from featstats_pl.base.arrays import Array
 from featstats_pl.base.errors import ConfigError, FeatstatsError, counted, first_few
 from featstats_pl.config.augment import Augment
 from featstats_pl.config.schema import DataConfig
@@ -32,24 +29,15 @@ def check_trainable(prepared: PreparedData) -> None:
             raise ConfigError("data.waveforms needs audio, but these sources hold stored features.")
 
 
-def _longest(corpus: Corpus, augments: dict[str, Augment]) -> Array:
-    """[utterances], in seconds: at the slowest speed, and cropped."""
-    of_sources = [augments.get(name) or Augment() for name in corpus.sources]
-    slowest = np.array([min(1, *(one.speed.rates or [one.speed.min_rate])) if one.speed else 1 for one in of_sources])
-    crops = np.array([one.crop.seconds if one.crop else np.inf for one in of_sources])
-    longest: Array = np.minimum(corpus.lengths / slowest[corpus.source_of], crops[corpus.source_of])
-    return longest
-
-
-def _check_durations(corpus: Corpus, data: DataConfig, key: str, augments: dict[str, Augment], warns: bool) -> None:
+def _check_durations(mixer: Mixer, data: DataConfig, key: str, warns: bool) -> None:
     if not data.batch_duration:
         return
-    if in_frames := corpus.sources_in_frames():
+    if in_frames := mixer.corpus.sources_in_frames():
         raise ConfigError(
             f"data.batch_duration needs durations, and the features in {first_few(sorted(in_frames))} have none. "
             "Use data.batch_size."
         )
-    if warns and (too_long := int((_longest(corpus, augments) > data.batch_duration).sum())):
+    if warns and (too_long := int((mixer.longest_lengths() > data.batch_duration).sum())):
         log.warning(
             "%s of data.%s can be longer than data.batch_duration (%g s), and then make a batch alone. "
             "data.max_duration leaves such utterances out of training.",
@@ -78,7 +66,6 @@ def training_epochs(
     corpus = Corpus(surveyor("sources", reader, needs), in_runs=True)
     _check_fields(corpus.survey, reader)
     reader.excluded.check(corpus.survey.exclusion_matches, warns=warns)
-    _check_durations(corpus, data, "sources", augments, warns)
     check_losses(corpus.known_losses(), data.max_bad_share)
     if data.temperature is not None and set() < (in_frames := corpus.sources_in_frames()) < set(corpus.sources):
         raise ConfigError(
@@ -89,7 +76,9 @@ def training_epochs(
         raise FeatstatsError("No data is left: every utterance was skipped.")
     if mixture and times_seen and warns and (empty := [name for name in mixture.values if name not in times_seen]):
         log.warning("The mixture goes without %s, of which no utterance is left.", first_few(empty))
-    return Epochs(Mixer(corpus, data.seed, times_seen, augments))
+    mixer = Mixer(corpus, data.seed, times_seen, augments)
+    _check_durations(mixer, data, "sources", warns)
+    return Epochs(mixer)
 
 
 def evaluation_epochs(surveyor: Surveyor, reader: Reader, key: str) -> list[Epochs]:
@@ -105,9 +94,10 @@ def evaluation_epochs(surveyor: Surveyor, reader: Reader, key: str) -> list[Epoc
         Corpus(surveyor(key, reader, SurveyNeeds(lengths=True), only))
         for only in (range(len(sources)) if data.val_separate else [None])
     ]
-    for corpus in corpora:
-        matched_lines(corpus.survey.exclusion_matches)
+    mixers = [Mixer(corpus, None, None, {}) for corpus in corpora]
+    for mixer in mixers:
+        matched_lines(mixer.corpus.survey.exclusion_matches)
         if data.max_bad_share is None:  # one that is given is for training
-            check_losses(corpus.known_losses(), None)
-        _check_durations(corpus, data, key, {}, surveyor.ranks.is_first)
-    return [Epochs(Mixer(corpus, None, None, {})) for corpus in corpora]
+            check_losses(mixer.corpus.known_losses(), None)
+        _check_durations(mixer, data, key, surveyor.ranks.is_first)
+    return [Epochs(mixer) for mixer in mixers]

@@ -5,7 +5,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice, repeat
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
@@ -17,10 +17,12 @@ from featstats_pl.base.arrays import Array
 from featstats_pl.base.redaction.secrets import redact
 from featstats_pl.config.source import SourceConfig
 from featstats_pl.io.fetch import Command
-from featstats_pl.sources.entry import Entry, Request
+from featstats_pl.sources.entry import Entry
+from featstats_pl.sources.shard import NeededLabels
 from featstats_pl.sources.stores.lhotse_calls import without_places
 from featstats_pl.sources.stores.sidecars import load_transcript
 
+Rows = list[tuple[Any, ...]]  # some entries, each as its fields
 Columns = dict[str, Sequence[Any]]  # some entries, by the name of each field
 
 BYTES_PER_SECOND = 32_000
@@ -107,12 +109,9 @@ def _weights(entries: Columns) -> Array:
     return np.select([sizes > 0, durations > 0], [sizes, durations * BYTES_PER_SECOND], USUAL_BYTES).astype(np.float32)
 
 
-def _pack(some: list[Entry], request: Request, real_folder: Callable[[str], str]) -> PackedEntries:
-    wanted, count = request.wanted, len(some)
-    if wanted.text_length:
-        for one in filter(attrgetter("transcript"), some):
-            load_transcript(one)  # a filter goes by it, so it is part of the outline
-    entries: Columns = dict(zip(_NAMES, zip(*map(_all_fields, some), strict=True), strict=True))
+def _pack(wanted: NeededLabels, real_folder: Callable[[str], str], rows: Rows) -> PackedEntries:
+    count = len(rows)
+    entries: Columns = dict(zip(_NAMES, zip(*rows, strict=True), strict=True))
     lengths: list[int | None] = [None] * count
     if wanted.text_length:
         lengths = [None if text is None else len(text) for text in entries["text"]]
@@ -149,8 +148,15 @@ def _pack(some: list[Entry], request: Request, real_folder: Callable[[str], str]
     return PackedEntries(b"".join(records), columns, entries["group"].count(None) < count)
 
 
-def batches(entries: Iterable[Entry], request: Request) -> Iterator[PackedEntries]:
+def packer(wanted: NeededLabels) -> Callable[[Rows], PackedEntries]:
+    """For one listing, during which links are taken to stay as they are."""
+    return partial(_pack, wanted, lru_cache(maxsize=1 << 16)(os.path.realpath))
+
+
+def batches(entries: Iterable[Entry], wanted: NeededLabels) -> Iterator[Rows]:
     entries = iter(entries)
-    real_folder = lru_cache(maxsize=1 << 16)(os.path.realpath)
     while some := list(islice(entries, _BATCH)):
-        yield _pack(some, request, real_folder)
+        if wanted.text_length:
+            for one in filter(attrgetter("transcript"), some):
+                load_transcript(one)  # a filter goes by it, so it is part of the outline
+        yield list(map(_all_fields, some))

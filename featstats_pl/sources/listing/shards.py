@@ -55,9 +55,8 @@ class ListedShard(Shard):
 
     def entries(self, positions: Collection[int] | None = None) -> list[Entry]:
         """In the order of their positions."""
-        index = self._index() if positions is None else self._index()[sorted(positions)]
-        spans = index[:, [_OFFSET, _SIZE]].tolist()
-        return [unpack(self.spool.read(offset, size), self.reading.source) for offset, size in spans]
+        index = self._index() if positions is None else self._index().take(sorted(positions), axis=0)
+        return [unpack(self.spool.read(row[_OFFSET], row[_SIZE]), self.reading.source) for row in index.tolist()]
 
     def places(self, positions: Collection[int] | None = None) -> Iterator[str]:
         """Every file that those items are read from."""

@@ -2,8 +2,9 @@
 
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -43,20 +44,31 @@ def _is_copy(first: str, second: str) -> bool:
     )
 
 
+@lru_cache(maxsize=64)
+def _around_a_name(folder: str, dotted: str) -> tuple[str, str, str]:
+    """From a file's folder, and its name from the first dot on. Many files share both.
+
+    Gives (the folder without formats, `dotted` without formats, the path with a zero in place of the stem).
+    """
+    kept = _ENDING.sub("", dotted)
+    return _FOLDER_OF_A_FORMAT.sub("", folder + "/"), kept, sys.intern(f"{folder}/\0{dotted[len(kept) :]}")
+
+
 def each_file_once(entries: Iterator[Entry], passed_over: Counter[str]) -> Iterator[Entry]:
     """A list's lines have no inode, and all count."""
-    inodes = set()
-    formats: dict[int, str] = {}  # by a hash of the path without its format: the path, less the stem, shared by many
+    inodes: dict[int, None] = {}  # unlike a set, the garbage collector need not go through it again and again
+    spellings: dict[str, dict[str, str]] = defaultdict(dict)  # of the first file, by its plain folder and its stem
     for entry in entries:
         if entry.inode in inodes:
             passed_over["that count under another name"] += 1
             continue
         if entry.inode:
-            inodes.add(entry.inode)
+            inodes[entry.inode] = None
             folder, _, name = entry.path.rpartition("/")
-            stem = _ENDING.sub("", name)
-            own = sys.intern(f"{folder}/\0{name[len(stem) :]}")
-            first = formats.setdefault(hash((_FOLDER_OF_A_FORMAT.sub("", folder + "/"), stem)), own)
+            head, dot, rest = name.partition(".")
+            plain_folder, kept, own = _around_a_name(folder, dot + rest)
+            stem = head + kept
+            first = spellings[plain_folder].setdefault(stem, own)
             if first != own and stem != name and _is_copy(first.replace("\0", stem), entry.path):
                 passed_over["that are copies in another format"] += 1
                 continue

@@ -4,7 +4,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import PurePath
@@ -49,20 +49,26 @@ def data_suffixes(
     return usual
 
 
-def _suffixes_in(folder: str, usual: tuple[str, ...], request: Request) -> tuple[str, ...]:
-    return data_suffixes(usual, request.source, lambda suffixes: any(walk(folder, suffixes, request.ignore)))
-
-
-def _on_disk(path: str) -> Entry:
-    entry = Entry(path, os.path.abspath(path))
-    with suppress(OSError):  # a broken link, which reading will name
+def _on_disk(path: str, absolute: str | None = None) -> Entry:
+    entry = Entry(path, absolute or os.path.abspath(path))
+    try:
         status = os.lstat(path)
         if stat.S_ISLNK(status.st_mode):
             status = os.stat(path)
             entry.link_target = os.path.realpath(path)
-        entry.size = status.st_size
-        entry.inode = status.st_ino and hash((status.st_dev, status.st_ino))
+    except OSError:  # a broken link, which reading will name
+        return entry
+    entry.size = status.st_size
+    entry.inode = status.st_ino and hash((status.st_dev, status.st_ino))
     return entry
+
+
+def _in_folder(folder: str, usual: tuple[str, ...], request: Request) -> Iterator[tuple[Entry, Collection[str]]]:
+    """(a file, the names beside it)."""
+    suffixes = data_suffixes(usual, request.source, lambda wanted: any(walk(folder, wanted, request.ignore)))
+    spelled, absolute = os.path.join(folder, ""), os.path.join(os.path.abspath(folder), "")
+    for path, neighbours in walk_with_neighbours(folder, suffixes, request.ignore, request.passed_over):
+        yield _on_disk(path, absolute + path.removeprefix(spelled)), neighbours
 
 
 def is_table(list_file: str) -> bool:
@@ -86,13 +92,12 @@ def _has_its_sound_beside_it(name: str, neighbours: Collection[str]) -> bool:
 
 
 def _audio_in(folder: str, request: Request) -> Iterator[Entry]:
-    suffixes, passed_over, last_transcript = _suffixes_in(folder, AUDIO_SUFFIXES, request), request.passed_over, None
-    for path, neighbours in walk_with_neighbours(folder, suffixes, request.ignore, passed_over):
-        stem, dot, suffix = (name := path.rpartition("/")[2]).rpartition(".")
-        if dot + suffix.lower() in VIDEO_SUFFIXES and _has_its_sound_beside_it(name, neighbours):
+    passed_over, last_transcript = request.passed_over, None
+    for entry, neighbours in _in_folder(folder, AUDIO_SUFFIXES, request):
+        stem, dot, suffix = (name := entry.id.rpartition("/")[2]).rpartition(".")
+        if name.lower().endswith(VIDEO_SUFFIXES) and _has_its_sound_beside_it(name, neighbours):
             passed_over[dot + suffix.lower()] += 1
             continue
-        entry = _on_disk(path)
         if f"{stem}.txt" in neighbours:
             entry.transcript = entry.path.removesuffix(suffix) + "txt", False
             passed_over[".txt"] -= entry.transcript != last_transcript
@@ -135,10 +140,9 @@ class ArrayKind:
     def _files(self, places: list[str], request: Request) -> Iterator[Entry]:
         for place in places:
             if os.path.isdir(place):
-                suffixes = _suffixes_in(place, self.suffixes, request)
-                for path, neighbours in walk_with_neighbours(place, suffixes, request.ignore, request.passed_over):
-                    request.passed_over[".json"] -= f"{PurePath(path).stem}.json" in neighbours  # read for its mask
-                    yield _on_disk(path)
+                for entry, neighbours in _in_folder(place, self.suffixes, request):
+                    request.passed_over[".json"] -= f"{PurePath(entry.id).stem}.json" in neighbours  # for its mask
+                    yield entry
             elif has_suffix(place, self.suffixes + NPZ_SUFFIXES) or format_of(place) == "npy":
                 yield _on_disk(place)
             else:
