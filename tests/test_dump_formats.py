@@ -260,6 +260,22 @@ def test_a_dump_that_keeps_failing_while_it_is_joined_computes_nothing_again(for
     assert len(set(computed)) == 1
 
 
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_dump_that_lacks_a_shard_is_not_read_as_whole(form):
+    configure(listed({n: codes(n) for n in range(6)}), form, 3)
+    suffix = {"npy": "npy", "text": "km", "webdataset": "tar"}[form]
+    for part in (0, 2):
+        dump(part=(part, 3))
+    dump("output.dir=whole")
+    Path(f"whole/1_3.{suffix}").unlink()
+    for source in ("out", f"out/*.{suffix}", "whole"):
+        with pytest.raises(FeatstatsError, match=rf"lacks 1_3\.{suffix}"):
+            trained_on(source)
+    assert len(trained_on(f"out/[02]_3.{suffix}")[1]) == 4
+    dump(part=(1, 3))
+    assert len(trained_on(f"out/*.{suffix}")[1]) == 6
+
+
 def test_shards_without_a_sample_read_back():
     configure(listed({n: codes(n)[: 9 * (n > 1)] for n in range(4)}), "webdataset", 2)
     dump()

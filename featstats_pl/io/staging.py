@@ -24,6 +24,8 @@ from featstats_pl.base.errors import FeatstatsError
 log = logging.getLogger(__name__)
 
 PRIVATE = ".featstats"  # in an output folder: the lock, files on their way in, and saved progress
+SHARD_INDEXES = f"{PRIVATE}/shards"  # of a dump
+PARTS = "parts"  # in an output folder: an output folder for each part of a job
 renaming = threading.Lock()  # a signal waits for this
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from featstats_pl.base.differences import differences
 from featstats_pl.base.digests import digest
 from featstats_pl.base.errors import FeatstatsError, first_few
+from featstats_pl.io.staging import PARTS
 from featstats_pl.output.details import Details
 from featstats_pl.output.encoding import encode
 from featstats_pl.output.identity import frontend_differences, resampled_nothing, token_differences
@@ -15,7 +16,6 @@ from featstats_pl.output.result import STATS_FILE, StoredResult, time_published
 
 log = logging.getLogger(__name__)
 
-PARTS = "parts"
 _ALIKE_IN_ALL_CORPORA = ("group_by", "covariance", "table", "output")
 _COMPARED_OTHERWISE = {"tokens", "exclude_files"}
 

@@ -8,8 +8,8 @@ from featstats_pl.base.errors import ConfigError
 from featstats_pl.config.combinations import check_splitting
 from featstats_pl.config.espnet_stage import check_stage
 from featstats_pl.config.schema import Config
+from featstats_pl.io.staging import PARTS
 from featstats_pl.output.folder.publish import checked_formats
-from featstats_pl.output.merge import PARTS
 
 
 @dataclass(frozen=True)

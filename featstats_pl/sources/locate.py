@@ -21,6 +21,7 @@ from featstats_pl.sources.paths import LIST_SUFFIXES, data_among, expand, has_su
 from featstats_pl.sources.resolver import listed_in
 from featstats_pl.sources.shard import NeededLabels
 from featstats_pl.sources.stores.feature_axis import refuse_unclear_axis
+from featstats_pl.sources.whole_dumps import refuse_partial_dump
 
 _ARROW_CACHE = re.compile(r"/cache-[0-9a-f_of]+\.arrow$")
 _NUMBERED_SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.(?:arrow|parquet)")
@@ -128,6 +129,8 @@ def _locate(config: SourceConfig, stored: bool, key: str) -> Source:
     if config.type is not None and config.type not in SOURCES:
         raise ConfigError(f"{key}.type: unknown type '{config.type}'. {suggest(config.type, SOURCES)}")
     matches = expand(config.path, config, f"{key}.path")
+    for pattern in config.path:
+        refuse_partial_dump(pattern)
     name = config.type or detect_type([place for found in matches for place in found], config, stored, key)
     kind = SOURCES[name]
     passed_over = Counter[str]()

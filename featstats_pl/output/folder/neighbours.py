@@ -6,12 +6,12 @@ from itertools import chain
 from pathlib import Path
 
 from featstats_pl.base.errors import FeatstatsError, first_few
+from featstats_pl.io.staging import PARTS
 from featstats_pl.output.folder.owned_file import DUMP
 from featstats_pl.output.folder.ownership import Ownership
 from featstats_pl.output.formats.table import FORMATS
 from featstats_pl.output.formats.writers import Refused
 from featstats_pl.output.identity import frontend_differences
-from featstats_pl.output.merge import PARTS
 from featstats_pl.output.result import StoredResult, holds_result
 
 

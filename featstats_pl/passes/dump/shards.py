@@ -15,7 +15,7 @@ from featstats_pl.base.arrays import Array, Int64
 from featstats_pl.base.errors import FeatstatsError
 from featstats_pl.data.prepared import PreparedData
 from featstats_pl.data.task import Task
-from featstats_pl.io.staging import PRIVATE, Written, replace_file
+from featstats_pl.io.staging import SHARD_INDEXES, Written, replace_file
 from featstats_pl.passes.dump.file_digests import FileDigests
 from featstats_pl.passes.dump.formats import DUMP_FORMATS, Shape, ShardFile
 from featstats_pl.passes.dump.holdings import Holdings
@@ -71,7 +71,7 @@ class Dump:
             for number, stem in stems.items():
                 names = [os.path.join(output, stem + suffix) for suffix in self.format.suffixes]
                 start, stop = (place - self.first_place for place in layout.starts[number : number + 2])
-                index = job.folder / PRIVATE / "shards" / (names[0] + INDEX)
+                index = job.folder / SHARD_INDEXES / (names[0] + INDEX)
                 self.shards.append(OutputShard(output, names, index, range(start, stop)))
         self._written: dict[str, str] = {}  # digests, by the files' names
 
