@@ -17,7 +17,12 @@ from sklearn.cluster import KMeans
 import featstats_pl
 from featstats_pl import AudioDataModule, FeatstatsError
 from featstats_pl.cli import main
+from featstats_pl.cluster.layout import RankLayout
+from featstats_pl.config.load import load_config
+from featstats_pl.data.prepared import PreparedData
 from featstats_pl.frontends.centroids import Centroids
+from featstats_pl.passes.fit import run_job
+from featstats_pl.passes.job import Job
 from featstats_pl.passes.kmeans import saved, schedule
 from featstats_pl.passes.kmeans.start import next_centroids
 
@@ -163,6 +168,29 @@ def test_centroids_of_a_dump_label_its_audio_and_no_other_front_end():
     Path("km.bin").write_text(json.dumps("a pickle"))
     with pytest.raises(FeatstatsError, match="cluster_centers_"):
         featstats_pl.fit("stats.yaml", ["centroids=km.bin"])
+
+
+def test_a_dumps_front_end_is_known_in_parts_after_a_fit_and_in_subfolders():
+    def run(*overrides, **how):
+        run_job(Job(load_config("stats.yaml", overrides), **how), RankLayout())
+
+    def origins(source):
+        return PreparedData(load_config({"data": {"sources": [source]}})).origins("kmeans")
+
+    write_clips("speech", [speech(number)[:2000] for number in range(2)])
+    configure("speech", frontend={"class_path": "user_frontends.TwoSpectra"}, clusters=2)
+    run(dumping=True, part=(0, 1))
+    in_parts = origins("out")
+    assert [one.frontend["output_name"] for one in in_parts.values()] == ["all", "low"]
+    run()
+    assert origins("out") == in_parts
+    with pytest.raises(FeatstatsError, match="different front ends"):
+        run("data.sources=[out]", "frontend=null", "output.dir=km", clustering=True)
+
+    save_file({"centroids": np.eye(7, dtype=np.float32)}, "own.safetensors")
+    run("data.sources=[out/low]", "frontend=null", "output.dir=ids", "centroids=own.safetensors", dumping=True)
+    with pytest.raises(FeatstatsError, match="ids is a dump of ids"):
+        origins("ids")
 
 
 @on_gpus()

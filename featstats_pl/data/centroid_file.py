@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +17,9 @@ from featstats_pl.base.errors import ConfigError
 from featstats_pl.frontends.centroids import Centroids
 from featstats_pl.frontends.identity import value_differences
 from featstats_pl.frontends.probe import Probe
+from featstats_pl.io.staging import PARTS, SHARD_INDEXES
 from featstats_pl.sources.locate import Source
+from featstats_pl.sources.paths import walk
 
 CENTROIDS_FILE = "centroids.safetensors"
 FORMAT_VERSION = 3
@@ -46,19 +50,39 @@ class Origin(NamedTuple):
         return found
 
 
+def _folders_read(source: Source) -> Iterator[str]:
+    for place in source.places:
+        yield from map(os.path.dirname, walk(place, source.kind.suffixes) if os.path.isdir(place) else [place])
+
+
+def _record_of_dump(folder: Path) -> tuple[dict[str, Any], str | None] | None:
+    """(the stats.json that came with the shards in `folder`, which of its outputs they are)."""
+    if not os.path.isdir(folder):  # of a URL or a command
+        return None
+    for top, output in ((folder, None), (folder.parent, folder.name)):
+        parts = (part for part in top.glob(f"{PARTS}/*") if any(folder.glob(f"*{part.name}.*")))
+        for home in chain([top], parts):
+            with suppress(OSError, ValueError, KeyError, TypeError):  # another tool's
+                record = json.loads((home / "stats.json").read_bytes())
+                # A later `fit` may have replaced it, but only with one of the same front end.
+                is_dump = record["command"] == "dump" or (home / SHARD_INDEXES).is_dir()
+                if is_dump and (output is None or output in record["outputs"]):
+                    return record, output or record["settings"].get("output")
+    return None
+
+
 def origins_of_dumps(sources: Iterable[Source]) -> dict[str, Origin]:
-    """By folder, for those of the stored features that lie beside the result of a dump."""
-    places = (place for source in sources for place in source.places)
-    found = {}
-    for folder in dict.fromkeys(place if os.path.isdir(place) else os.path.dirname(place) for place in places):
-        try:
-            record = json.loads(Path(folder, "stats.json").read_bytes())
-            if record["command"] == "dump" and record["frontend"]:
-                recorded = record.get("probe"), record.get("code", {}), record["settings"].get("output")
-                found[folder or "."] = Origin.of(record["frontend"], *recorded)
-        except (OSError, ValueError, KeyError, TypeError):
-            continue  # another tool's features, of which only the width is known
-    return found
+    """By folder, for those of the stored features that a front end dumped. Of others, only the width is known."""
+    folders = dict.fromkeys(folder or "." for source in sources for folder in _folders_read(source))
+    dumps = {folder: dump for folder in folders if (dump := _record_of_dump(Path(os.path.abspath(folder))))}
+    of_ids = [folder for folder, (record, _) in dumps.items() if record["settings"].get("tokens")]
+    if of_ids and len(of_ids) == len(folders):  # one among others may be this run's own output
+        raise ConfigError(f"Centroids need values, but {of_ids[0]} is a dump of ids. Dump features or latents.")
+    return {
+        folder: Origin.of(record["frontend"], record.get("probe"), record.get("code", {}), output)
+        for folder, (record, output) in dumps.items()
+        if record["frontend"]
+    }
 
 
 def centroid_file(values: Float32, origin: Origin | None) -> bytes:
