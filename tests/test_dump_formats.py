@@ -276,6 +276,17 @@ def test_a_dump_that_lacks_a_shard_is_not_read_as_whole(form):
     assert len(trained_on(f"out/*.{suffix}")[1]) == 6
 
 
+@pytest.mark.parametrize(("form", "source"), [("npy", "out"), ("text", "out"), ("webdataset", "out/*.tar")])
+def test_over_ten_shards_are_read_back_in_their_order(form, source):
+    arrays = {number: codes(number) for number in range(12)}
+    configure({"path": str(listed(arrays)), "feature_axis": -1}, form, 12)
+    dump()
+    configure(source, "text", 1)
+    dump("output.dir=labels")
+    lines = Path("labels/0_1.km").read_text().splitlines()
+    assert [len(line.split()) for line in lines] == list(map(len, arrays.values()))
+
+
 def test_shards_without_a_sample_read_back():
     configure(listed({n: codes(n)[: 9 * (n > 1)] for n in range(4)}), "webdataset", 2)
     dump()

@@ -18,7 +18,15 @@ from featstats_pl.sources.addresses import is_inside_a_file
 from featstats_pl.sources.entry import Request
 from featstats_pl.sources.kinds import SOURCES, SourceType
 from featstats_pl.sources.manifests.files import is_table
-from featstats_pl.sources.paths import HEADERLESS_SUFFIXES, LIST_SUFFIXES, VIDEO_SUFFIXES, format_of, has_suffix, walk
+from featstats_pl.sources.paths import (
+    HEADERLESS_SUFFIXES,
+    LIST_SUFFIXES,
+    VIDEO_SUFFIXES,
+    format_of,
+    has_suffix,
+    in_order,
+    walk,
+)
 from featstats_pl.sources.resolver import Resolver, names_in
 from featstats_pl.sources.rows.delimited import has_columns, holds_tokens
 from featstats_pl.sources.rows.json_records import is_empty, is_json, records
@@ -41,7 +49,7 @@ def _by_suffix(place: str) -> str | None:
 
 
 def manifests_in(folder: str, kind: SourceType) -> list[str]:
-    matches = (sorted(glob.glob(os.path.join(glob.escape(folder), pattern))) for pattern in kind.in_folder)
+    matches = (in_order(glob.glob(os.path.join(glob.escape(folder), pattern))) for pattern in kind.in_folder)
     return next(filter(None, matches), [])
 
 

@@ -37,6 +37,7 @@ _MAGIC = {
 }
 _MOST_BRACES = 64
 _NEMO_BRACES = re.compile(r"_OP_(.+?)_CL_")
+_DUMP_SHARD = re.compile(r"(.*?)(\d{1,6})(_\d{2,6}\.(?:npy|km|tar))")
 _FILE_SUFFIX = re.compile(r"\.[a-zA-Z]\w{0,11}$")
 
 
@@ -61,6 +62,20 @@ def is_companion(path: str) -> bool:
     return path.rpartition("/")[2].startswith("._") or "__MACOSX/" in path
 
 
+def in_order(paths: Collection[str]) -> list[str]:
+    """Sorted, but with a dump's 2_12.npy before its 10_12.npy: labels made from it must keep the manifest's order."""
+    ordered = sorted(paths)
+    if not any("10_" in path for path in ordered):
+        return ordered
+    present = set(ordered)
+
+    def key(path: str) -> str:
+        match = _DUMP_SHARD.fullmatch(path) if "_" in path[-11:] else None
+        return f"{match[1]}{match[2]:0>6}{match[3]}" if match and f"{match[1]}0{match[3]}" in present else path
+
+    return sorted(ordered, key=key)
+
+
 def _brace_count(pattern: str) -> float:
     """At least as many as it expands to, found without expanding it."""
     ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)
@@ -82,14 +97,14 @@ def _expand_braces(pattern: str) -> list[str]:
 
 def _remote_matches(url: str) -> list[str]:
     if "*" in url.partition("?")[0]:
-        return remote.glob(url)
+        return in_order(remote.glob(url))
     if url.startswith("http"):  # which has no folders
         return [url]
     if url.endswith("/"):
-        return remote.glob(url + "**")
+        return in_order(remote.glob(url + "**"))
     if not _FILE_SUFFIX.search(url):
         with suppress(Unreadable):  # one may be allowed to read an object, and not to list
-            return remote.glob(url + "/**") or [url]
+            return in_order(remote.glob(url + "/**")) or [url]
     return [url]
 
 
@@ -105,7 +120,7 @@ def _local_matches(pattern: str) -> list[str]:
     for folders in filter(glob.has_magic, map(str, PurePath(pattern).parents)):
         on_the_way = set(glob.glob(folders, recursive=True))
         _refuse_dead_links(sorted(on_the_way.difference(map(os.path.normpath, found))))
-    return sorted(found)
+    return in_order(found)
 
 
 def _matches(place: str) -> list[str]:
@@ -179,7 +194,7 @@ def _children(folder: str, visited: set[tuple[int, int]]) -> tuple[Iterator[os.D
     except OSError as error:
         name = folder if len(folder) < 400 else f"{folder[:200]}..."
         raise FeatstatsError(f"{printable(name)}: cannot be listed: {error.strerror}.") from None
-    return (shown[name] for name in sorted(shown)), shown
+    return (shown[name] for name in in_order(shown)), shown
 
 
 def walk_with_neighbours(
