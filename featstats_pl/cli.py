@@ -30,6 +30,17 @@ def _part(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def _local(text: str) -> str:
+    """As a path, a URL would name a folder `s3:` here, and lose the `//` by which its secrets are found."""
+    if re.match(r"\w+://", text):
+        raise argparse.ArgumentTypeError("this takes a local path, not a URL. Copy the files with your store's tool")
+    return text
+
+
+def _path(text: str) -> Path:
+    return Path(_local(text))
+
+
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
@@ -59,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         _add_json(sub)
         if folder:
-            sub.add_argument("folder", type=Path, metavar="DIR", help="an output folder, or another toolkit's file")
+            sub.add_argument("folder", type=_path, metavar="DIR", help="an output folder, or another toolkit's file")
         if config:
             words = "the data, or a config key to replace, as in data.max_duration=20"
             sub.add_argument("words", nargs="*", metavar="PATH|key=value", help=words)
@@ -73,26 +84,26 @@ def _parser() -> argparse.ArgumentParser:
         ("kmeans", "fit k-means centroids to the frames"),
     ):
         sub = command(name, purpose, config=True)
-        sub.add_argument("--output", metavar="DIR", help="where the result goes; by default stats")
+        sub.add_argument("--output", type=_local, metavar="DIR", help="where the result goes; by default stats")
         sub.add_argument("--part", type=_part, metavar="K/N", help="do part K (from 0) of N, for job arrays")
         sub.add_argument("--recompute", action="store_true", help="read everything again, ignoring saved progress")
         sub.add_argument("--dry-run", action="store_true", help="check the config and a few items; write nothing")
         sub.add_argument("--print-config", action="store_true", help="print the resolved config and stop")
     sub = command("merge", "combine corpora, or the parts found in each DIR")
-    sub.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="output folders")
-    sub.add_argument("--output", required=True, type=Path, metavar="DIR", help="where the result goes")
+    sub.add_argument("folders", nargs="+", type=_path, metavar="DIR", help="output folders")
+    sub.add_argument("--output", required=True, type=_path, metavar="DIR", help="where the result goes")
     sub.add_argument("--formats", type=_names, metavar="a,b", help="by default, those of the first DIR")
     sub = command("export", "write more formats from a result, or convert another toolkit's statistics", folder=True)
     sub.add_argument("--formats", required=True, type=_names, metavar="a,b", help="such as kaldi,wenet")
-    sub.add_argument("--output", type=Path, metavar="DIR", help="where they go; by default beside the input")
+    sub.add_argument("--output", type=_path, metavar="DIR", help="where they go; by default beside the input")
     command("check", "say whether the statistics in DIR still fit this config and data", folder=True, config=True)
     sub = command("compare", "say how far the statistics in A lie from those in B, in B's deviations")
-    sub.add_argument("first", type=Path, metavar="A", help="an output folder, or another toolkit's file")
-    sub.add_argument("second", type=Path, metavar="B", help="the same, to measure against")
+    sub.add_argument("first", type=_path, metavar="A", help="an output folder, or another toolkit's file")
+    sub.add_argument("second", type=_path, metavar="B", help="the same, to measure against")
     sub.add_argument("--max-shift", type=_limit, metavar="X", help="exit 1 if a bin's mean shifts by more")
     sub.add_argument("--max-spread-shift", type=_limit, metavar="X", help="exit 1 if a bin's deviation does")
     sub = command("report", "write report.html", folder=True)
-    sub.add_argument("--against", type=Path, metavar="DIR", help="overlay another result, or another toolkit's file")
+    sub.add_argument("--against", type=_path, metavar="DIR", help="overlay another result, or another toolkit's file")
     return parser
 
 

@@ -90,7 +90,15 @@ def test_a_dump_that_is_still_current_lists_its_files_again():
 
 
 @pytest.mark.parametrize(
-    "words", [[], ["fit", "--part", "https://user:hunter22@host"], ["export", "a"], ["fit", "--token=hunter22"]]
+    "words",
+    [
+        [],
+        ["fit", "--part", "https://user:hunter22@host"],
+        ["export", "a"],
+        ["fit", "--token=hunter22"],
+        ["compare", "a", "https://user:hunter22@host/stats.json"],
+        ["fit", "a", "--output", "s3://bucket/stats"],
+    ],
 )
 def test_bad_usage(words):
     found, said = answer(start(*words))
