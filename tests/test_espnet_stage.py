@@ -171,8 +171,11 @@ def test_the_other_commands():
     fit("--dry-run", "data.val_sources=[absent]").failed(1, "absent")
     run()
     cli("export", "out", "--formats", "espnet_stage").failed(2, "only `featstats fit` writes it")
-    cli("merge", "out", "--output", "merged").ok()
+    assert "espnet_stage is left out" in cli("merge", "out", "--output", "merged").ok().said
     assert featstats_pl.Result.load("merged").formats == []
     cli("check", "out").ok()
     np.savez("out/train/feats_stats.npz", count=1, sum=np.ones(80), sum_square=np.ones(80))
-    cli("check", "out").failed(1, "train/feats_stats.npz does not hold")
+    Path("out/train/speech_shape").write_text("train9 1\n")
+    Path("out/valid/speech_shape").unlink()
+    reasons = "feats_stats.npz does not hold", "train/speech_shape has changed", "valid/speech_shape is missing"
+    cli("check", "out").failed(1, *reasons)

@@ -29,7 +29,7 @@ from featstats_pl.output.folder.owned_file import EXPORT
 from featstats_pl.output.folder.preset_formats import has_default_formats, mismatches, with_own_format
 from featstats_pl.output.folder.publish import add_files, checked_formats, export_files, publish, refuse_clashes
 from featstats_pl.output.folder.utterance_files import listed_findings
-from featstats_pl.output.formats.table import FORMATS
+from featstats_pl.output.formats.table import BEYOND_MOMENTS, FORMATS
 from featstats_pl.output.formats.tokens import codebooks_in
 from featstats_pl.output.formats.writers import Files
 from featstats_pl.output.merge import merge_results
@@ -89,6 +89,9 @@ def _pass(arguments: Namespace, watchdog: Watchdog) -> Answer:
 def _merge(arguments: Namespace, watchdog: Watchdog) -> Answer:
     formats = arguments.formats and checked_formats(arguments.formats)
     result = merge_results(arguments.folders)
+    for name in BEYOND_MOMENTS:
+        if formats is None and name in result.formats:
+            log.warning("The format %s is left out: %s.", name, BEYOND_MOMENTS[name])
     result = replace(
         result, formats=[name for name in result.formats if name in FORMATS] if formats is None else formats
     )

@@ -1,5 +1,6 @@
 """Do the files that models read hold the statistics of the result beside them?"""
 
+import re
 import struct
 import tempfile
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from featstats_pl.base.errors import FeatstatsError
+from featstats_pl.output.folder.ownership import Ownership
 from featstats_pl.output.formats.containers import fields_of
 from featstats_pl.output.formats.readers import Fields
 from featstats_pl.output.formats.table import FORMATS
@@ -75,12 +77,24 @@ def format_problems(name: str, result: StoredResult, folder: Path, prefix: str =
             yield f"{prefix}{file} is missing"
 
 
+def _espnet_stage_problems(result: StoredResult, folder: Path) -> Iterator[str]:
+    """The shapes are not in the result, so they are held against the record of what we wrote, where there is one."""
+    yield from format_problems("espnet", replace(result, formats=["espnet"]), folder, "train/")
+    owner = Ownership(folder)
+    recorded = [name for name in owner.entries if re.match(r"(train|valid)/(speech|text)_shape", name)]
+    for name in recorded or ["train/speech_shape", "valid/speech_shape"]:
+        if not (folder / name).exists():
+            yield f"{name} is missing"
+        elif recorded and not owner.is_unchanged(name):
+            yield f"{name} has changed since it was written"
+
+
 def file_problems(result: StoredResult, folder: Path) -> Iterator[str]:
     """For every format that lies in the result's folder or that it lists, and for each of its named outputs."""
     if result.command == FOREIGN:  # it was read from these very files
         return
     if "espnet_stage" in result.formats:
-        yield from format_problems("espnet", replace(result, formats=["espnet"]), folder, "train/")
+        yield from _espnet_stage_problems(result, folder)
     for prefix, output in result.by_folder.items():
         for name in FORMATS:
             yield from format_problems(name, output, folder, prefix)
