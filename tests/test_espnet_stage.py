@@ -177,5 +177,5 @@ def test_the_other_commands():
     np.savez("out/train/feats_stats.npz", count=1, sum=np.ones(80), sum_square=np.ones(80))
     Path("out/train/speech_shape").write_text("train9 1\n")
     Path("out/valid/speech_shape").unlink()
-    reasons = "feats_stats.npz does not hold", "train/speech_shape has changed", "valid/speech_shape is missing"
+    reasons = "feats_stats.npz does not hold", "train/speech_shape does not list", "valid/speech_shape is missing"
     cli("check", "out").failed(1, *reasons)

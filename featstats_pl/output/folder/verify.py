@@ -1,6 +1,5 @@
 """Do the files that models read hold the statistics of the result beside them?"""
 
-import re
 import struct
 import tempfile
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from featstats_pl.base.errors import FeatstatsError
-from featstats_pl.output.folder.ownership import Ownership
 from featstats_pl.output.formats.containers import fields_of
 from featstats_pl.output.formats.readers import Fields
 from featstats_pl.output.formats.table import FORMATS
@@ -78,15 +76,13 @@ def format_problems(name: str, result: StoredResult, folder: Path, prefix: str =
 
 
 def _espnet_stage_problems(result: StoredResult, folder: Path) -> Iterator[str]:
-    """The shapes are not in the result, so they are held against the record of what we wrote, where there is one."""
+    """ESPnet trains on the ids in the shape files, so a short one would silently cost it data."""
     yield from format_problems("espnet", replace(result, formats=["espnet"]), folder, "train/")
-    owner = Ownership(folder)
-    recorded = [name for name in owner.entries if re.match(r"(train|valid)/(speech|text)_shape", name)]
-    for name in recorded or ["train/speech_shape", "valid/speech_shape"]:
-        if not (folder / name).exists():
+    for name in ("train/speech_shape", "valid/speech_shape"):
+        if not (folder / name).is_file():
             yield f"{name} is missing"
-        elif recorded and not owner.is_unchanged(name):
-            yield f"{name} has changed since it was written"
+        elif name.startswith("train/") and (folder / name).read_bytes().count(b"\n") != result.utterances:
+            yield f"{name} does not list the {result.utterances:,} utterances of {STATS_FILE}"
 
 
 def file_problems(result: StoredResult, folder: Path) -> Iterator[str]:
