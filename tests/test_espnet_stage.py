@@ -173,7 +173,9 @@ def test_the_other_commands():
     cli("export", "out", "--formats", "espnet_stage").failed(2, "only `featstats fit` writes it")
     assert "espnet_stage is left out" in cli("merge", "out", "--output", "merged").ok().said
     assert featstats_pl.Result.load("merged").formats == []
-    cli("check", "out").ok()
+    Path("out").rename("renamed")  # its train/ has the name of the source
+    cli("check", "renamed").ok()
+    Path("renamed").rename("out")
     np.savez("out/train/feats_stats.npz", count=1, sum=np.ones(80), sum_square=np.ones(80))
     Path("out/train/speech_shape").write_text("train9 1\n")
     Path("out/valid/speech_shape").unlink()

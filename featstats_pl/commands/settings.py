@@ -55,7 +55,8 @@ def _project_now(made_in: Path, output: Path, lies_in: Path, config: dict[str, A
     alike = [root for root in above if lies_in.is_relative_to(root / output)]
     if made_in in alike:
         return made_in
-    for root in (*alike, *above):  # the result's folder may have been renamed
+    # The result's folder may have been renamed. Its own files, such as ESPnet's train/, are not the data.
+    for root in (*alike, *(lies_in.parent if lies_in.is_file() else lies_in).parents):
         if _holds_data(root, config):
             return root
     # It may also have been copied alone, as into a model's folder, and be checked from its project.
