@@ -251,7 +251,7 @@ def test_one_channel_of_floats_and_the_facts_about_it(format, subtype, channel):
     )
     (samples,) = waveform_blocks(audio, facts, sample_rate=16000, channel=channel, resampler="soxr")
     np.testing.assert_array_equal(samples, both.mean(axis=1) if channel == "mix" else both[:, channel])
-    assert facts == AudioFacts(16000, len(CLIP), {"mix": 8, 0: 3, 1: 5}[channel], channel == "mix")
+    assert facts == AudioFacts(16000, len(CLIP), {"mix": 8, 0: 3, 1: 5}[channel], channel == "mix", channels=2)
 
 
 def test_changing_a_waveform_leaves_an_overlapping_segment_as_it_was():

@@ -74,6 +74,12 @@ def test_an_override_stays_the_text_that_was_typed(text):
     assert config.output.dir == text and config.data.sources[0].path == [text]
 
 
+def test_a_url_is_not_taken_for_a_local_output_folder():
+    with pytest.raises(ConfigError, match=r"output\.dir: .*not a URL") as refused:
+        load_config(write_config("a", output={"dir": "s3://user:hunter22@bucket/stats"}))
+    assert "hunter22" not in str(refused.value)
+
+
 def test_an_override_adds_to_a_front_end_given_by_its_name_alone():
     frontend = load_config(write_config("a", frontend="kaldi"), ["frontend.n_mels=40"]).frontend
     assert (frontend.preset, frontend.n_mels) == ("kaldi", 40)

@@ -112,7 +112,7 @@ def test_among_many_shards_a_change_costs_only_its_own():
     assert reused(fit()) == (198, 199)
     assert_caiman(stats(), clips[1:])
     (file,) = Path("out/.featstats/progress").rglob("*.tasks")
-    assert file.stat().st_size < 200 * 6000
+    assert file.stat().st_size < 200 * 6500  # for 80 bins: exact sums, min, max and the report
 
 
 def test_a_line_inserted_in_a_manifest_costs_only_its_shard(slow):

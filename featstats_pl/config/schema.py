@@ -20,7 +20,7 @@ from featstats_pl.config.frontend import FrontEndOptions, form_of
 from featstats_pl.config.section import Section
 from featstats_pl.config.source import FilterKeys, Sources
 from featstats_pl.config.training import TrainingKeys
-from featstats_pl.config.values import Arguments, Names, Place, Share, Text, as_list, comma_separated
+from featstats_pl.config.values import Arguments, LocalPlace, Names, Place, Share, Text, as_list, comma_separated
 
 BatchKey = Annotated[
     int | str, BeforeValidator(lambda key: int(key) if isinstance(key, str) and key.lstrip("-").isdigit() else key)
@@ -89,7 +89,7 @@ class StatsConfig(Section):
 
 
 class OutputConfig(Section):
-    dir: Place = "stats"
+    dir: LocalPlace = "stats"
     formats: Names | None = None
     report: bool = True
     table: bool = False

@@ -30,8 +30,15 @@ def _as_text(value: Any) -> Any:
     return str(value) if type(value) is int or isinstance(value, os.PathLike) else value
 
 
+def _refuse_url(place: str) -> str:
+    if "://" in place:
+        raise ValueError("this takes a local path, not a URL.")
+    return place
+
+
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1, pattern=r"^[^\x00]*$")]
 Place = Annotated[Text, AfterValidator(os.path.expanduser)]
+LocalPlace = Annotated[Place, AfterValidator(_refuse_url)]
 Names = Annotated[list[Text], BeforeValidator(comma_separated)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]

@@ -172,7 +172,7 @@ class WaveformEncoder(_Encoder):
                     hooks.enter_context(
                         part.register_forward_pre_hook(lambda _, given: given[0].masked_fill(padding[:, None], 0))
                     )
-            positions: Tensor = embedding(hidden.float())
+            positions: Tensor = embedding(hidden.to(self.model.dtype))
         return positions
 
     def describe(self) -> dict[str, Any]:

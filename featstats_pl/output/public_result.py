@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from featstats_pl.base.errors import ConfigError
 from featstats_pl.output.folder.publish import save
 from featstats_pl.output.result import StoredResult
 
@@ -24,4 +25,6 @@ class Result(StoredResult):
 
     def save(self, folder: str | os.PathLike[str], formats: Sequence[str] = ("caiman",)) -> None:
         """Write stats.json and these formats, as `fit` does."""
+        if "://" in os.fspath(folder):
+            raise ConfigError("Result.save takes a local folder, not a URL.")
         save(self, Path(folder), [formats] if isinstance(formats, str) else list(formats))

@@ -25,6 +25,7 @@ def _sklearn_model(centroids: Float32) -> bytes:
         model.fit(centroids)  # `predict` needs what fitting leaves in the model
     model.cluster_centers_ = centroids
     model.init = "k-means++"  # or the file would hold them twice
+    model._n_threads = 1  # or its bytes would depend on this rank's share of the cores
     optional("joblib", "The sklearn format").dump(model, file := io.BytesIO())
     return file.getvalue()
 
