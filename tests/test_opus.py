@@ -84,6 +84,7 @@ def assert_as_soundfile(data, *, fast=True):
     np.testing.assert_allclose(decoded(data), expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.skipif(soundfile.__version__.startswith("0.12."), reason="its samples can differ from later soundfiles'")
 @pytest.mark.parametrize("rate", [8000, 12000, 16000, 24000, 48000])
 @pytest.mark.parametrize("channels", [1, 2, 6])
 def test_every_rate_and_layout(rate, channels):

@@ -87,7 +87,9 @@ class _Encoder(FrontEnd):
         if padding is not None and is_wavlm:
             mask = ~padding
         elif padding is not None:
-            bias = hidden.new_zeros(padding.shape).masked_fill_(padding, -torch.inf)
+            # Older torch's autocast does not give a mask the queries' type.
+            dtype = torch.bfloat16 if self.options.precision == "bfloat16" else hidden.dtype
+            bias = hidden.new_zeros(padding.shape, dtype=dtype).masked_fill_(padding, -torch.inf)
             mask = bias[:, None, None].expand(-1, 1, padding.shape[1], -1)
         # Older transformers require this argument, and return a tuple from every block.
         extra: dict[str, Any] = dict.fromkeys({"layer_head_mask"} & self._block_parameters)
