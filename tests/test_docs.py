@@ -135,11 +135,12 @@ def test_the_python_runs(checkout, page):
     Running(run_code, [page]).wait().ok()
 
 
-@pytest.mark.parametrize("config", ["latents", "torchaudio_rnnt"])
-def test_the_bundled_configs_run(checkout, config):
+def test_the_bundled_configs_run(checkout):
     start_python("examples/make_inputs.py").wait().ok()
-    cli("fit", "--config", f"configs/{config}.yaml", "output.dir=stats", "output.report=false").ok()
-    assert stats("stats")["utterances"] == 18
+    for config in ("latents", "torchaudio_rnnt", "tokens", "dump"):
+        command = ["dump", "--preset", "kaldi"] if config == "dump" else ["fit"]  # its own model is a download
+        cli(*command, "--config", f"configs/{config}.yaml", f"output.dir={config}", "output.report=false").ok()
+        assert stats(config)["utterances"] == 18
 
 
 def test_the_readme_takes_a_folder_to_statistics_a_model_and_tokens(checkout):
