@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from featstats_pl.base.errors import ConfigError
 from featstats_pl.frontends.centroids import Centroids
 from featstats_pl.frontends.identity import value_differences
 from featstats_pl.frontends.probe import Probe
-from featstats_pl.io.staging import PARTS, SHARD_INDEXES
+from featstats_pl.io.staging import SHARD_INDEXES, with_its_parts
 from featstats_pl.sources.locate import Source
 from featstats_pl.sources.paths import walk
 
@@ -60,8 +59,9 @@ def _record_of_dump(folder: Path) -> tuple[dict[str, Any], str | None] | None:
     if not os.path.isdir(folder):  # of a URL or a command
         return None
     for top, output in ((folder, None), (folder.parent, folder.name)):
-        parts = (part for part in top.glob(f"{PARTS}/*") if any(folder.glob(f"*{part.name}.*")))
-        for home in chain([top], parts):
+        for home in with_its_parts(top):
+            if home != top and not any(folder.glob(f"*{home.name}.*")):  # this part's shard is not here
+                continue
             with suppress(OSError, ValueError, KeyError, TypeError):  # another tool's
                 record = json.loads((home / "stats.json").read_bytes())
                 # A later `fit` may have replaced it, but only with one of the same front end.

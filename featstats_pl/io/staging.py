@@ -29,6 +29,11 @@ PARTS = "parts"  # in an output folder: an output folder for each part of a job
 renaming = threading.Lock()  # a signal waits for this
 
 
+def with_its_parts(folder: Path) -> list[Path]:
+    """An output folder, and then those of its parts."""
+    return [folder, *sorted(folder.glob(f"{PARTS}/*"))]
+
+
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     try:

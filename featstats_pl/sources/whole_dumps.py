@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from featstats_pl.base.errors import FeatstatsError, first_few
-from featstats_pl.io.staging import PARTS, SHARD_INDEXES
+from featstats_pl.io.staging import SHARD_INDEXES, with_its_parts
 
 _SHARD_NAME = re.compile(r"(.*?)\d+_(\d{1,6})(\.npy|\.km|\.tar)")
 
@@ -15,7 +15,7 @@ _SHARD_NAME = re.compile(r"(.*?)\d+_(\d{1,6})(\.npy|\.km|\.tar)")
 def _holds_a_dump(folder: Path) -> bool:
     """Of ours, or one of its named outputs. Elsewhere a name such as 19_198.npy may be a speaker's and a book's."""
     for top, output in ((folder, ""), (folder.parent, folder.name)):
-        if any(os.path.isdir(home / SHARD_INDEXES / output) for home in (top, *top.glob(f"{PARTS}/*"))):
+        if any(os.path.isdir(home / SHARD_INDEXES / output) for home in with_its_parts(top)):
             return True
     return False
 

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from featstats_pl.base.errors import FeatstatsError, first_few
-from featstats_pl.io.staging import PARTS
+from featstats_pl.io.staging import with_its_parts
 from featstats_pl.output.folder.owned_file import DUMP
 from featstats_pl.output.folder.ownership import Ownership
 from featstats_pl.output.formats.table import FORMATS
@@ -39,7 +39,7 @@ def _difference(home: Path, result: StoredResult) -> str | None:
 
 def _dump_left_in(top: Path, owner: Ownership, replaced: set[str]) -> tuple[Path, list[str]] | None:
     """(the folder of the result that came with it, its shards). One stands for all, as each was held to the others."""
-    for home in (top, *sorted(top.glob(f"{PARTS}/*"))):
+    for home in with_its_parts(top):
         paths = (os.path.abspath(home / name) for name, entry in owner.record_in(home).items() if entry.role == DUMP)
         if left := [os.path.relpath(path, top) for path in paths if path not in replaced and os.path.exists(path)]:
             return home, left
