@@ -129,14 +129,17 @@ def test_fit_in_a_notebook_kernel_on_two_ranks_and_interrupted(clips):
     manager, client = start_new_kernel(cwd=os.getcwd())
 
     def run(code):
-        return client.execute_interactive(code, timeout=200, output_hook=lambda message: None)["content"]
+        # By default a kernel aborts the requests that come just after an error.
+        reply = client.execute_interactive(code, stop_on_error=False, timeout=200, output_hook=lambda message: None)
+        return reply["content"]
 
     try:
         run("import featstats_pl")
         assert run("result = featstats_pl.fit('stats.yaml', ['trainer.devices=2'])")["status"] == "ok"
         assert_caiman(stats(), clips)
         assert run("featstats_pl.fit('stats.yaml', ['data.max_duration=0.1'])")["ename"] == "FeatstatsError"
-        asked = client.execute("featstats_pl.fit('stats.yaml', ['data.sources=[{path: slow, allow_pipes: true}]'])")
+        slow = "featstats_pl.fit('stats.yaml', ['data.sources=[{path: slow, allow_pipes: true}]'])"
+        asked = client.execute(slow, stop_on_error=False)
         wait_for(Path("reading").exists)
         os.kill(manager.provisioner.pid, signal.SIGINT)
         reply = client.get_shell_msg(timeout=60)
